@@ -1,0 +1,93 @@
+"""The base of every settings and request model: strict about meaning, lenient about spelling."""
+
+import difflib
+from collections.abc import Iterable, Mapping
+from functools import cache
+from types import UnionType
+from typing import Annotated, Any, Literal, Self, Union, get_args, get_origin
+
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+
+from gradwire.errors import Invalid
+
+# Other libraries' spellings, which are too far from ours for an edit distance to find.
+_KNOWN_AS = {
+    "learning_rate": "lr",
+    "epsilon": "eps",
+    **dict.fromkeys(("b1", "b2", "beta1", "beta2", "beta_1", "beta_2"), "betas"),
+    **dict.fromkeys(("grad", "grads"), "gradients"),
+    **dict.fromkeys(("params", "weights"), "parameters"),
+}
+
+
+def quoted(text: object) -> str:
+    """Users' text for a message: escaped, and short however long it came."""
+    shown = repr(text)
+    return shown if len(shown) <= 120 else f"{shown[:117]}..."
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """The end of a message about an unknown name: the nearest known one, or else some of them."""
+    names = list(known)
+    if _KNOWN_AS.get(word) in names:
+        return f"did you mean {_KNOWN_AS[word]!r}?"
+    folded = {name.casefold(): name for name in names[:2000]}
+    if close := difflib.get_close_matches(word[:200].casefold(), folded, n=1):
+        return f"did you mean {quoted(folded[close[0]])}?"
+    return f"known: {', '.join(map(quoted, names[:30])) or 'none'}{', ...' if len(names) > 30 else ''}"
+
+
+@cache
+def _kinds(annotation: Any) -> frozenset[Any]:
+    """The plain types that an annotation admits."""
+    origin = get_origin(annotation)
+    if origin is Annotated:
+        return _kinds(get_args(annotation)[0])
+    if origin in (Union, UnionType):
+        return frozenset().union(*map(_kinds, get_args(annotation)))
+    if origin is Literal:
+        return frozenset(map(type, get_args(annotation)))
+    return frozenset([origin or annotation])
+
+
+def _tidy(field: str, value: Any, annotation: Any) -> Any:
+    kinds = _kinds(annotation)
+    if kinds & {list, tuple}:
+        # R writes a vector of one as its element.
+        value = [value] if isinstance(value, str | int | float) and type(value) not in kinds else value
+        if isinstance(value, list) and any(isinstance(item, bool) for item in value):
+            raise ValueError(f"{field} holds true or false, which is not a number")
+        return value
+    if isinstance(value, list) and len(value) == 1:
+        value = value[0]
+    if isinstance(value, bool) and not kinds & {bool, Any}:
+        raise ValueError(f"{field} cannot be {str(value).lower()}")
+    return value
+
+
+class Model(BaseModel):
+    """Refuses unknown fields, NaN and `true` for a number; reads `x` and `[x]` alike."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read(cls, given: Any) -> Any:
+        if not isinstance(given, Mapping):
+            return given
+        fields = cls.__pydantic_fields__
+        for name in given:
+            if name not in fields:
+                raise ValueError(f"unknown field {quoted(name)}; {suggestion(str(name), fields)}")
+        return {name: _tidy(name, value, fields[name].annotation) for name, value in given.items()}
+
+    @classmethod
+    def parse(cls, given: Any, where: str = "") -> Self:
+        """Validates `given`, or raises `Invalid` with the field's path, which starts at `where`."""
+        try:
+            return cls.model_validate(given)
+        except ValidationError as error:
+            first = error.errors(include_url=False, include_input=False)[0]
+            path = ".".join(str(part)[:120] for part in (where, *first["loc"]) if part != "")
+            message = first["msg"].removeprefix("Value error, ")
+            raise Invalid(f"{path}: {message}" if path else message) from None
