@@ -1,0 +1,297 @@
+"""Every call of the SDK, written once as a plan."""
+
+import copy
+import os
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Generic, Literal, Self, TypeAlias, TypeVar
+from urllib.parse import quote
+
+import numpy as np
+
+from gradwire import codec
+from gradwire._plans import Body, Plan, Progress, Received, Server
+from gradwire.dtypes import Tensor
+from gradwire.errors import Invalid, NotFound
+from gradwire.parameters import Parameters
+
+Json: TypeAlias = dict[str, Any]
+Tensors: TypeAlias = Mapping[str, Any]
+IfExists: TypeAlias = Literal["error", "keep", "replace"]
+FilePath: TypeAlias = str | os.PathLike[str]
+
+_POLL_S = 30.0
+
+
+def body(fields: Mapping[str, Any], main: Tensors | None = None, **tagged: Tensors | None) -> Body:
+    """A request's body from its fields (None for absent), its untagged tensors and the other fields' ones."""
+    tensors = {}
+    for field, given in (("", main), *tagged.items()):
+        if given is not None and not isinstance(given, Mapping):
+            raise Invalid(f"tensors are a mapping of name to array, not a {type(given).__name__}")
+        for name, value in (given or {}).items():
+            if not isinstance(name, str) or name.startswith("@"):
+                raise Invalid(f"a tensor's name is text that does not start with '@', unlike {name!r}")
+            tensors[codec.tagged(field, name) if field else name] = as_array(name, value)
+    return Body.of({name: value for name, value in fields.items() if value is not None}, tensors)
+
+
+def as_array(name: str, value: Any) -> Tensor:
+    if isinstance(value, np.ndarray):
+        return value
+    try:
+        array = np.asarray(value)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise Invalid(f"tensor {name!r} cannot be read as an array: {error}") from None
+    # As in JSON, plain numbers are floats: [1, 2] is a parameter, not an integer buffer.
+    return array.astype(float) if array.dtype.kind == "i" and not hasattr(value, "dtype") else array
+
+
+class _File:
+    """A file's bytes, read afresh for each attempt to send them."""
+
+    def __init__(self, path: FilePath, progress: Progress | None) -> None:
+        self.path, self.progress, self.size = path, progress, os.path.getsize(path)
+
+    def __iter__(self) -> Iterator[bytes]:
+        with open(self.path, "rb") as file:
+            while piece := file.read(1 << 20):
+                yield piece
+                if self.progress:
+                    self.progress(file.tell(), self.size)
+
+    def body(self) -> Body:
+        return Body(self, self.size)
+
+
+class SessionCalls:
+    """Each write takes an idempotency `key`. Without one, the SDK still makes its own retries safe."""
+
+    def __init__(self, server: Server, name: str) -> None:
+        if not isinstance(name, str) or name in ("", ".", ".."):
+            raise Invalid(f"{name!r} cannot be a session's name")
+        self.name = name
+        self._server = server
+        self._path = f"/sessions/{quote(name, safe='')}"
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.name!r}, url={self._server.url!r})"
+
+    def _call(self, method: str, suffix: str, body: Body | None = None, **options: Any) -> Plan[Received]:
+        return self._server.call(method, self._path + suffix, body, **options)
+
+    def _json(self, method: str, suffix: str, body: Body | None = None, **options: Any) -> Plan[Json]:
+        reply: Json = (yield from self._call(method, suffix, body, **options)).json()
+        return reply
+
+    def _tensors(self, method: str, suffix: str, body: Body, **options: Any) -> Plan[Parameters]:
+        return Parameters.from_body((yield from self._call(method, suffix, body, **options)).body)
+
+    def _step(
+        self,
+        gradients: Tensors,
+        *,
+        parameters: Tensors | None = None,
+        rows: Tensors | None = None,
+        optimizer: Mapping[str, Any] | None = None,
+        groups: Sequence[Mapping[str, Any]] | None = None,
+        metrics: Mapping[str, Any] | None = None,
+        base_version: int | None = None,
+        dtype: str | None = None,
+        minimal: bool = False,
+        key: str | None = None,
+    ) -> Plan[Parameters]:
+        """Applies `gradients` and returns the tensors that were stepped, or none if `minimal`.
+
+        `parameters` replace the stored ones first. `rows` make a gradient sparse. `optimizer` and `groups`
+        override settings for this step only. `dtype` asks for a narrower reply.
+        """
+        fields: Json = {"optimizer": optimizer, "groups": groups, "metrics": metrics}
+        fields |= {"base_version": base_version, "dtype": dtype}
+        request = body(fields, gradients, parameters=parameters, rows=rows)
+        return self._tensors("POST", "/step", request, key=key, minimal=minimal)
+
+    def _parameters(
+        self, *, after: int | None = None, timeout_s: float = 3600.0, dtype: str | None = None
+    ) -> Plan[Parameters]:
+        """The current parameters. With `after`, waits for a higher version, or raises `TimeoutError`."""
+        end = time.monotonic() + timeout_s
+        while True:
+            wait_s = 0.0 if after is None else min(_POLL_S, max(0.0, end - time.monotonic()))
+            query = {"after": after, "wait": wait_s or None, "dtype": dtype}
+            received = yield from self._call("GET", "/parameters", query=query, wait_s=wait_s)
+            if received.response.status_code == 200:
+                return Parameters.from_body(received.body)
+            if time.monotonic() >= end:
+                raise TimeoutError(f"session {self.name!r} did not pass version {after} in {timeout_s} s")
+
+    def _set_parameters(
+        self,
+        parameters: Tensors | FilePath,
+        *,
+        add: bool = False,
+        base_version: int | None = None,
+        key: str | None = None,
+        progress: Progress | None = None,
+    ) -> Plan[int]:
+        """Sets tensors, from a mapping or a safetensors file, and returns the new version.
+
+        The optimizer's state stays. New names need `add`.
+        """
+        if isinstance(parameters, str | os.PathLike):
+            request = _File(parameters, progress).body()
+        else:
+            request = body({}, parameters)
+        query = {"add": "true" if add else None, "base_version": base_version}
+        return int((yield from self._json("PUT", "/parameters", request, query=query, key=key))["version"])
+
+    def _read(
+        self, names: Sequence[str] | None = None, *, rows: Tensors | None = None, dtype: str | None = None
+    ) -> Plan[Parameters]:
+        """The tensors in `names`, whole, and the given `rows` of others."""
+        return self._tensors("POST", "/read", body({"names": names, "dtype": dtype}, rows=rows))
+
+    def _status(self) -> Plan[Json]:
+        """The version, step count, resolved settings, tensors and open round."""
+        return self._json("GET", "")
+
+    def _configure(self, /, *, key: str | None = None, **settings: Any) -> Plan[Json]:
+        """Changes settings from the next step on, and returns the status. None turns a setting off."""
+        return self._json("PATCH", "", Body.of(settings), key=key)
+
+    def _delete(self) -> Plan[None]:
+        """Deletes the session, its history and its tokens."""
+        # Named by its id, so that a retry cannot delete a newer session of the same name.
+        session_id = (yield from self._status())["id"]
+        try:
+            yield from self._call("DELETE", "", query={"id": session_id})
+        except NotFound:
+            return
+
+    def _history(self, *, after: int | None = None, limit: int | None = None) -> Plan[list[Json]]:
+        """One record a version, oldest first: time, rate, gradient norm, metrics and participants."""
+        records: list[Json] = []
+        while True:
+            wanted = None if limit is None else limit - len(records)
+            page = yield from self._json("GET", "/history", query={"after": after, "limit": wanted})
+            records += page["history"]
+            if (after := page["next"]) is None or len(records) == limit:
+                return records
+
+    def _report(
+        self, metrics: Mapping[str, Any], *, version: int | None = None, key: str | None = None
+    ) -> Plan[None]:
+        """Adds evaluation metrics to the history of a version, by default the current one."""
+        yield from self._call("POST", "/history", body({"metrics": metrics, "version": version}), key=key)
+
+    def _save(self, path: FilePath, *, progress: Progress | None = None) -> Plan[None]:
+        """Streams the session's checkpoint to a file, which is replaced only by a whole one."""
+        partial = Path(f"{os.fspath(path)}.{os.urandom(4).hex()}.part")
+        try:
+            with partial.open("wb") as sink:
+                yield from self._call("GET", "/checkpoint", sink=sink, progress=progress)
+                sink.flush()
+                os.fsync(sink.fileno())
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+
+    def _checkpoint(self) -> Plan[Tensor]:
+        """The session's checkpoint in memory, as uint8; `gradwire.codec.decode` opens it."""
+        return (yield from self._call("GET", "/checkpoint")).body
+
+    def _fork(
+        self, name: str, *, if_exists: IfExists = "error", key: str | None = None, **settings: Any
+    ) -> Plan[Self]:
+        """A new session from this one, with any `settings` changed. Another rule starts with fresh state."""
+        fork = copy.copy(self)
+        SessionCalls.__init__(fork, self._server, name)
+        request = Body.of({"name": name, **settings})
+        yield from self._call("POST", "/fork", request, query={"if_exists": if_exists}, key=key)
+        return fork
+
+    def _create_token(self, client: str, *, expires_in_s: float | None = None) -> Plan[Json]:
+        """A participant's `token`, with its `id`. It reads this session and contributes as `client`."""
+        return self._json("POST", "/tokens", body({"client": client, "expires_in_s": expires_in_s}))
+
+    def _tokens(self) -> Plan[list[Json]]:
+        """The live tokens, without their secrets."""
+        return list((yield from self._json("GET", "/tokens"))["tokens"])
+
+    def _revoke_tokens(self, *, client: str | None = None, id: str | None = None) -> Plan[None]:
+        """Revokes the tokens of one client, or the one token with this id."""
+        yield from self._call("DELETE", "/tokens", query={"client": client, "id": id})
+
+
+S = TypeVar("S", bound=SessionCalls)
+
+
+class ClientCalls(ABC, Generic[S]):
+    _server: Server
+
+    @property
+    def url(self) -> str:
+        return self._server.url
+
+    @abstractmethod
+    def session(self, name: str) -> S:
+        """A handle on a session that exists. It makes no request."""
+
+    def _create(
+        self,
+        /,
+        name: str,
+        *,
+        parameters: Tensors | None = None,
+        if_exists: IfExists = "error",
+        key: str | None = None,
+        **settings: Any,
+    ) -> Plan[S]:
+        """Creates a session from `optimizer` and the other settings.
+
+        A name in use raises `AlreadyExists`, unless `if_exists` says to "keep" or "replace" that session.
+        """
+        session = self.session(name)
+        yield from session._call(
+            "PUT", "", body(settings, parameters), query={"if_exists": if_exists}, key=key
+        )
+        return session
+
+    def _restore(
+        self,
+        name: str,
+        checkpoint: FilePath | Tensor,
+        *,
+        if_exists: IfExists = "error",
+        key: str | None = None,
+        progress: Progress | None = None,
+    ) -> Plan[S]:
+        """Creates a session from a checkpoint: a file, which is streamed, or its bytes as uint8."""
+        if isinstance(checkpoint, np.ndarray):
+            request = Body([checkpoint.data], checkpoint.size)
+        else:
+            request = _File(checkpoint, progress).body()
+        session = self.session(name)
+        yield from session._call("PUT", "/checkpoint", request, query={"if_exists": if_exists}, key=key)
+        return session
+
+    def _sessions(self, *, search: str | None = None) -> Plan[list[Json]]:
+        """A summary of each session, in order of name; with `search`, of those whose name holds it."""
+        sessions: list[Json] = []
+        query: Json = {"search": search, "limit": 1000}
+        while True:
+            page = (yield from self._server.call("GET", "/sessions", query=query)).json()
+            sessions += page["sessions"]
+            if page["next"] is None:
+                return sessions
+            query["after"] = page["next"]
+
+    def _optimizers(self) -> Plan[list[Json]]:
+        """Every rule, with the schema of its settings."""
+        return list((yield from self._server.call("GET", "/optimizers")).json()["optimizers"])
+
+    def _workers(self) -> Plan[list[Json]]:
+        """The live workers, with their device and memory."""
+        return list((yield from self._server.call("GET", "/workers")).json()["workers"])

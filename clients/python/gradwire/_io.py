@@ -1,0 +1,205 @@
+"""Runs plans: the only part of the SDK that exists in a blocking and an asyncio form."""
+
+import asyncio
+import functools
+import os
+import ssl
+import time
+import urllib.request
+from collections.abc import Callable, Coroutine
+from contextlib import closing
+from typing import Any, Concatenate, ParamSpec, Protocol, TypedDict, TypeVar
+
+import httpx
+import numpy as np
+
+from gradwire import _transport, buffers, codec
+from gradwire._plans import Plan, Received, Send, Server
+from gradwire.errors import Invalid
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+DEFAULT_URL = "http://127.0.0.1:8750"
+
+
+class Options(TypedDict, total=False):
+    api_key: str | None
+    timeout_s: float
+    retry_s: float
+    ca_file: str | os.PathLike[str] | None
+
+
+class _Connection:
+    """The address, credentials and route of a client."""
+
+    def __init__(
+        self,
+        url: str | None,
+        api_key: str | None = None,
+        timeout_s: float = 120.0,
+        retry_s: float = 60.0,
+        ca_file: str | os.PathLike[str] | None = None,
+    ) -> None:
+        text = (url or os.environ.get("GRADWIRE_URL") or DEFAULT_URL).strip()
+        try:
+            self._url = httpx.URL(text if "://" in text else f"http://{text}")
+        except httpx.InvalidURL as error:
+            raise Invalid(f"the server's address cannot be read: {error}") from None
+        if self._url.scheme not in ("http", "https") or not self._url.host or self._url.userinfo:
+            raise Invalid(f"the server's address looks like {DEFAULT_URL}; a key goes in `api_key`")
+        headers = [("Host", self._url.netloc.decode()), ("Accept", codec.MEDIA_TYPE)]
+        if key := (api_key or os.environ.get("GRADWIRE_API_KEY", "")).strip():
+            if not (key.isascii() and key.isprintable()):
+                raise Invalid("an API key is printable ASCII")
+            headers.append(("Authorization", f"Bearer {key}"))
+        self.server = Server(str(self._url).rstrip("/"), timeout_s, retry_s, headers)
+        self._ca_file = ca_file or os.environ.get("GRADWIRE_CA_FILE")
+        local = self._url.host in ("127.0.0.1", "localhost", "::1")
+        direct = local or urllib.request.proxy_bypass(self._url.host)
+        self._proxy = None if direct else urllib.request.getproxies().get(self._url.scheme)
+        self._plain = self._url.scheme == "http" and not self._proxy
+
+    def _httpx_options(self) -> dict[str, Any]:
+        verify = ssl.create_default_context(cafile=self._ca_file) if self._ca_file else True
+        return {"verify": verify, "proxy": self._proxy, "limits": httpx.Limits(max_connections=None)}
+
+
+class _Download:
+    """Gathers a reply that arrives in pieces, in one buffer or in the request's sink."""
+
+    def __init__(self, send: Send, response: httpx.Response) -> None:
+        self._response, self._progress = response, send.progress
+        self._sink = send.sink if response.status_code == 200 else None
+        self._size, self._filled = int(response.headers.get("Content-Length", 0)), 0
+        self._body = buffers.allocate(self._size).data if self._size and not self._sink else bytearray()
+        if self._sink:
+            self._sink.seek(0)
+            self._sink.truncate()
+
+    def add(self, piece: bytes) -> None:
+        if self._sink:
+            self._sink.write(piece)
+        else:
+            self._body[self._filled : self._filled + len(piece)] = piece
+        self._filled += len(piece)
+        if self._progress:
+            self._progress(self._filled, self._size)
+
+    def result(self) -> Received:
+        return Received(self._response, np.frombuffer(self._body, np.uint8))
+
+
+def _whole(response: httpx.Response) -> Received:
+    assert isinstance(response.stream, _transport.Pieces)
+    parts = list(response.stream.parts)
+    return Received(
+        response, np.frombuffer(parts[0] if len(parts) == 1 else bytearray().join(parts), np.uint8)
+    )
+
+
+class Blocking(_Connection):
+    @functools.cached_property
+    def _fast(self) -> _transport.Transport:
+        return _transport.Transport(self._url)
+
+    @functools.cached_property
+    def _general(self) -> httpx.HTTPTransport:
+        return httpx.HTTPTransport(**self._httpx_options())
+
+    def run(self, plan: Plan[T]) -> T:
+        outcome = None
+        with closing(plan):
+            while True:
+                try:
+                    action = plan.send(outcome)
+                except StopIteration as end:
+                    return end.value  # type: ignore[no-any-return]
+                outcome = self._send(action) if isinstance(action, Send) else time.sleep(action)  # type: ignore[func-returns-value]
+
+    def _send(self, send: Send) -> Received | httpx.TransportError:
+        try:
+            if self._plain and not send.sink:
+                return _whole(self._fast.handle_request(send.request))
+            with closing(self._general.handle_request(send.request)) as response:
+                download = _Download(send, response)
+                for piece in response.iter_raw():
+                    download.add(piece)
+                return download.result()
+        except httpx.TransportError as error:
+            return error
+
+    def close(self) -> None:
+        for name in ("_fast", "_general"):
+            if transport := self.__dict__.pop(name, None):
+                transport.close()
+
+
+class Awaiting(_Connection):
+    @functools.cached_property
+    def _fast(self) -> _transport.AsyncTransport:
+        return _transport.AsyncTransport(self._url)
+
+    @functools.cached_property
+    def _general(self) -> httpx.AsyncHTTPTransport:
+        return httpx.AsyncHTTPTransport(**self._httpx_options())
+
+    async def run(self, plan: Plan[T]) -> T:
+        outcome = None
+        with closing(plan):
+            while True:
+                try:
+                    action = plan.send(outcome)
+                except StopIteration as end:
+                    return end.value  # type: ignore[no-any-return]
+                outcome = await (self._send(action) if isinstance(action, Send) else asyncio.sleep(action))
+
+    async def _send(self, send: Send) -> Received | httpx.TransportError:
+        try:
+            if self._plain and not send.sink:
+                return _whole(await self._fast.handle_async_request(send.request))
+            response = await self._general.handle_async_request(send.request)
+            try:
+                download = _Download(send, response)
+                async for piece in response.aiter_raw():
+                    download.add(piece)
+                return download.result()
+            finally:
+                await response.aclose()
+        except httpx.TransportError as error:
+            return error
+
+    async def close(self) -> None:
+        for name in ("_fast", "_general"):
+            if transport := self.__dict__.pop(name, None):
+                await transport.aclose()
+
+
+class _HasBlocking(Protocol):
+    _io: Blocking
+
+
+class _HasAwaiting(Protocol):
+    _io: Awaiting
+
+
+def blocking(plan: Callable[Concatenate[Any, P], Plan[T]]) -> Callable[Concatenate[_HasBlocking, P], T]:
+    """The method that runs `plan`, with its signature and docstring."""
+
+    @functools.wraps(plan)
+    def method(self: _HasBlocking, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return self._io.run(plan(self, *args, **kwargs))
+
+    return method
+
+
+def awaiting(
+    plan: Callable[Concatenate[Any, P], Plan[T]],
+) -> Callable[Concatenate[_HasAwaiting, P], Coroutine[Any, Any, T]]:
+    """The coroutine method that runs `plan`, with its signature and docstring."""
+
+    @functools.wraps(plan)
+    async def method(self: _HasAwaiting, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return await self._io.run(plan(self, *args, **kwargs))
+
+    return method

@@ -1,0 +1,116 @@
+"""The SDK's public classes. What each method does is in `_calls`."""
+
+from typing import Any, Self, Unpack
+
+from gradwire._calls import ClientCalls, SessionCalls
+from gradwire._io import Awaiting, Blocking, Options, awaiting, blocking
+
+
+class Session(SessionCalls):
+    """One named optimizer on the service."""
+
+    def __init__(self, io: Blocking, name: str) -> None:
+        super().__init__(io.server, name)
+        self._io = io
+
+    def fork(self, name: str, **settings: Any) -> "Session":
+        """A new session from this one, with any `settings` changed. It takes `if_exists` and `key` too."""
+        return self._io.run(self._fork(name, **settings))
+
+    step = blocking(SessionCalls._step)
+    parameters = blocking(SessionCalls._parameters)
+    set_parameters = blocking(SessionCalls._set_parameters)
+    read = blocking(SessionCalls._read)
+    status = blocking(SessionCalls._status)
+    configure = blocking(SessionCalls._configure)
+    delete = blocking(SessionCalls._delete)
+    history = blocking(SessionCalls._history)
+    report = blocking(SessionCalls._report)
+    save = blocking(SessionCalls._save)
+    checkpoint = blocking(SessionCalls._checkpoint)
+    create_token = blocking(SessionCalls._create_token)
+    tokens = blocking(SessionCalls._tokens)
+    revoke_tokens = blocking(SessionCalls._revoke_tokens)
+
+
+class Client(ClientCalls[Session]):
+    """The service at `url`, by default `GRADWIRE_URL` or the local one. Threads may share a client.
+
+    Options: `api_key` (or `GRADWIRE_API_KEY`), `timeout_s` of silence before an attempt fails, `retry_s` of
+    failed attempts before a call does, and `ca_file` (or `GRADWIRE_CA_FILE`) for a private certificate.
+    """
+
+    def __init__(self, url: str | None = None, **options: Unpack[Options]) -> None:
+        self._io = Blocking(url, **options)
+        self._server = self._io.server
+
+    def session(self, name: str) -> Session:
+        return Session(self._io, name)
+
+    create = blocking(ClientCalls[Session]._create)
+    restore = blocking(ClientCalls[Session]._restore)
+    sessions = blocking(ClientCalls[Session]._sessions)
+    optimizers = blocking(ClientCalls[Session]._optimizers)
+    workers = blocking(ClientCalls[Session]._workers)
+
+    def close(self) -> None:
+        self._io.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class AsyncSession(SessionCalls):
+    """One named optimizer on the service."""
+
+    def __init__(self, io: Awaiting, name: str) -> None:
+        super().__init__(io.server, name)
+        self._io = io
+
+    async def fork(self, name: str, **settings: Any) -> "AsyncSession":
+        """A new session from this one, with any `settings` changed. It takes `if_exists` and `key` too."""
+        return await self._io.run(self._fork(name, **settings))
+
+    step = awaiting(SessionCalls._step)
+    parameters = awaiting(SessionCalls._parameters)
+    set_parameters = awaiting(SessionCalls._set_parameters)
+    read = awaiting(SessionCalls._read)
+    status = awaiting(SessionCalls._status)
+    configure = awaiting(SessionCalls._configure)
+    delete = awaiting(SessionCalls._delete)
+    history = awaiting(SessionCalls._history)
+    report = awaiting(SessionCalls._report)
+    save = awaiting(SessionCalls._save)
+    checkpoint = awaiting(SessionCalls._checkpoint)
+    create_token = awaiting(SessionCalls._create_token)
+    tokens = awaiting(SessionCalls._tokens)
+    revoke_tokens = awaiting(SessionCalls._revoke_tokens)
+
+
+class AsyncClient(ClientCalls[AsyncSession]):
+    """`Client` for asyncio."""
+
+    def __init__(self, url: str | None = None, **options: Unpack[Options]) -> None:
+        self._io = Awaiting(url, **options)
+        self._server = self._io.server
+
+    def session(self, name: str) -> AsyncSession:
+        return AsyncSession(self._io, name)
+
+    create = awaiting(ClientCalls[AsyncSession]._create)
+    restore = awaiting(ClientCalls[AsyncSession]._restore)
+    sessions = awaiting(ClientCalls[AsyncSession]._sessions)
+    optimizers = awaiting(ClientCalls[AsyncSession]._optimizers)
+    workers = awaiting(ClientCalls[AsyncSession]._workers)
+
+    async def close(self) -> None:
+        await self._io.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()

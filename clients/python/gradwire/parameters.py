@@ -1,0 +1,34 @@
+"""What a step or a read returns."""
+
+from typing import Any
+
+from gradwire import codec
+from gradwire.dtypes import Tensor
+
+
+class Parameters(dict[str, Tensor]):
+    """Name → array, all of one version. The arrays are the caller's: no later call overwrites them.
+
+    `rows` holds the sorted indices of each tensor that came back in part, and `info` the reply's other
+    fields, such as `step`, `lr` and `gradient_norm`.
+    """
+
+    info: dict[str, Any]
+    rows: dict[str, Tensor]
+
+    @classmethod
+    def from_body(cls, body: Tensor) -> "Parameters":
+        fields, tensors = codec.decode(body)
+        grouped = codec.by_field(tensors, "parameters")
+        parameters = cls(grouped.get("parameters", {}))
+        parameters.info, parameters.rows = fields, grouped.get("rows", {})
+        return parameters
+
+    @property
+    def version(self) -> int:
+        return int(self.info["version"])
+
+    @property
+    def replayed(self) -> bool:
+        """Whether the write had been applied already, by an earlier request with the same key."""
+        return bool(self.info.get("replayed"))
