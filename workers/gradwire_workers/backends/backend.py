@@ -1,0 +1,143 @@
+"""The contract of a backend, and the part of it that is the same on every device."""
+
+import dataclasses
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
+from itertools import accumulate, islice
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from gradwire_workers.rules.stages import Begin, Fused, Norms, Stages
+
+from .kernels import Job, first_job, later_job
+from .update import Array, Update
+
+# The one order of every sum of squares. An array is cut into blocks. In a block, lane j adds up elements
+# j, j + LANES, ... in turn, and the upper half of the lanes is added to the lower until one is left.
+# The blocks' sums are then added in turn.
+BLOCK = 8192
+LANES = 128
+
+
+class Backend(ABC):
+    """A method has finished when it returns. Several threads may call at once, on different arrays."""
+
+    name: str
+    reason: str
+    xp: Any = np
+    memory_bytes: int | None = None
+
+    def device(self) -> AbstractContextManager[object]:
+        """Within this, calls of `xp` reach the backend's device."""
+        return nullcontext()
+
+    def full(self, shape: tuple[int, ...], fill: float, dtype: Any) -> Array:
+        with self.device():
+            if not fill:
+                return self.xp.zeros(shape, dtype)
+            with np.errstate(over="ignore"):
+                return self.xp.full(shape, np.dtype(dtype).type(fill), dtype)
+
+    @abstractmethod
+    def upload(
+        self, arrays: Sequence[np.ndarray], dtypes: Sequence[np.dtype], *, copy: bool = False
+    ) -> list[Array]:
+        """The arrays on the device, contiguous and in these dtypes. Without `copy` they may share memory."""
+
+    @abstractmethod
+    def download(self, arrays: Sequence[Array], outs: Sequence[np.ndarray]) -> None:
+        """Fills each contiguous `out` from its array, rounding to nearest even."""
+
+    def sum_squares(self, arrays: Sequence[Array]) -> list[float]:
+        """Each array's sum of squares in float64, with the same bits on every backend."""
+        blocks = [-(-array.size // BLOCK) or 1 for array in arrays]
+        sums = self._block_sums(arrays, [0, *accumulate(blocks)])
+        if len(sums) > len(arrays):
+            sums = np.bincount(np.arange(len(arrays)).repeat(blocks), sums)  # adds in turn, unlike `sum`
+        return sums.tolist()  # type: ignore[no-any-return]
+
+    def ready(self, updates: Sequence[Update]) -> bool:
+        """False if `run` would have to wait for a compiler."""
+        return True
+
+    def run(self, updates: Sequence[Update]) -> list[bool]:
+        """Applies the updates in place, and says for each whether its result is finite.
+
+        One that is not leaves its parameter and state undefined.
+        """
+        if not any(map(staged, updates)):
+            return self._launch(map(first_job, updates), len(updates))
+        with self.device(), np.errstate(all="ignore"):
+            rows = [None if update.rows is None else self.xp.asarray(update.rows) for update in updates]
+            dense = list(map(_gather, updates, rows))
+            finite = self._run_in_stages(dense)
+            for update, part, indices in zip(updates, dense, rows, strict=True):
+                if indices is not None:
+                    for whole, piece in zip(_written(update), _written(part), strict=True):
+                        whole[indices] = piece
+            self._wait()
+            return finite
+
+    def _run_in_stages(self, updates: Sequence[Update]) -> list[bool]:
+        """Takes every update one stage further at a time, so that they share launches."""
+        finite = [True] * len(updates)
+        stages = [self._stages(update) for update in updates]
+        answers: dict[int, Any] = {i: None for i, update in enumerate(updates) if update.gradient.size}
+        while answers:
+            jobs: dict[int, Job] = {}
+            norms: dict[int, tuple[Array, ...]] = {}
+            for i, answer in answers.items():
+                with suppress(StopIteration):
+                    match stages[i].send(answer):
+                        case Begin() as stage:
+                            jobs[i] = first_job(updates[i], stage.arrays)
+                        case Fused() as stage:
+                            jobs[i] = later_job(updates[i], stage)
+                        case Norms() as stage:
+                            norms[i] = stage.arrays
+            squares = iter(self.sum_squares([array for arrays in norms.values() for array in arrays]))
+            answers = {i: list(map(math.sqrt, islice(squares, len(arrays)))) for i, arrays in norms.items()}
+            for i, lengths in answers.items():
+                finite[i] = all(map(math.isfinite, lengths))
+            for i, ok in zip(jobs, self._launch(jobs.values(), len(jobs)), strict=True):
+                finite[i], answers[i] = ok, None
+            answers = {i: answer for i, answer in answers.items() if finite[i]}
+        return finite
+
+    def _stages(self, update: Update) -> Stages:
+        if not update.rule.elementwise:
+            h = SimpleNamespace(**dict(zip(update.rule.scalar_names, update.scalars, strict=True)))
+            yield from update.rule.stages(h, self.xp, update.parameter, *update.state)
+        else:
+            yield Begin(*update.state)
+
+    def _wait(self) -> None:  # noqa: B027
+        """Returns once the device has done all that `xp` was asked to."""
+
+    @abstractmethod
+    def _launch(self, jobs: Iterable[Job], count: int) -> list[bool]:
+        """Runs `count` jobs, and says for each whether all that it stored is finite."""
+
+    @abstractmethod
+    def _block_sums(self, arrays: Sequence[Array], starts: list[int]) -> np.ndarray:
+        """The sums of all blocks; those of array i begin at `starts[i]`. An empty array has one, of 0."""
+
+
+def staged(update: Update) -> bool:
+    """Whether an update is more than one kernel."""
+    return update.rows is not None or not update.rule.elementwise
+
+
+def _written(update: Update) -> tuple[Array, ...]:
+    return update.parameter, *update.state
+
+
+def _gather(update: Update, rows: Array | None) -> Update:
+    if rows is None:
+        return update
+    parameter, *state = (array.take(rows, axis=0) for array in _written(update))
+    return dataclasses.replace(update, parameter=parameter, state=tuple(state), rows=None)

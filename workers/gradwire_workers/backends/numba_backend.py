@@ -1,0 +1,58 @@
+"""The CPU backend with compiled loops. The bits are the same, so NumPy stands in while a loop compiles."""
+
+import importlib
+import logging
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+
+from .kernels import Kernel
+from .numpy_backend import Loop, NumpyBackend
+
+logger = logging.getLogger(__name__)
+
+_compiler = ThreadPoolExecutor(1, "gradwire-compile")
+
+
+class NumbaBackend(NumpyBackend):
+    name = "numba"
+
+    def __init__(self, reason: str = "", *, wait: bool = False) -> None:
+        """With `wait`, each loop is compiled before its first use."""
+        super().__init__(reason)
+        self._blocking = wait
+        self._loops: dict[object, Any] = {}
+
+    def _kernel_loop(self, kernel: Kernel) -> Callable[..., bool]:
+        return self._loops.get(kernel) or self._start(kernel, super()._kernel_loop(kernel), "kernel_loop")
+
+    def _sum_loop(self, dtype: np.dtype) -> Loop:
+        return self._loops.get(dtype) or self._start(dtype, super()._sum_loop(dtype), "sum_loop")
+
+    def _cast_loop(self, source: np.dtype, target: np.dtype) -> Loop:
+        key = source, target
+        return self._loops.get(key) or self._start(key, super()._cast_loop(source, target), "cast_loop")
+
+    def _start(self, key: object, stand_in: Callable[..., Any], builder: str) -> Callable[..., Any]:
+        """Has `builder`, from `numba_loops`, make the loop for `key`. Returns the one to use for now."""
+
+        def build() -> None:
+            loops = importlib.import_module(f"{__package__}.numba_loops")  # importing Numba is slow too
+            self._loops[key] = getattr(loops, builder)(key) or stand_in
+
+        def build_in_background() -> None:
+            if not threading.main_thread().is_alive():
+                return  # the process is waiting to exit
+            try:
+                build()
+            except Exception:
+                logger.exception("Numba could not compile a loop, so NumPy goes on computing it")
+
+        if self._blocking:
+            build()
+        elif self._loops.setdefault(key, stand_in) is stand_in:
+            _compiler.submit(build_in_background)
+        return self._loops[key]  # type: ignore[no-any-return]

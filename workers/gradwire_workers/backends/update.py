@@ -1,0 +1,26 @@
+"""What a backend is asked to do."""
+
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from gradwire_workers.rules import Rule
+
+Array: TypeAlias = Any  # a NumPy or CuPy array
+
+
+@dataclass(slots=True)
+class Update:
+    """One step of one tensor. The arrays are C-contiguous and share one dtype, float32 or float64."""
+
+    rule: Rule
+    scalars: tuple[float, ...]  # from `Rule.plan`
+    parameter: Array
+    gradient: Array
+    state: tuple[Array, ...]  # in the order of `Rule.slots`
+    limit: float  # a parameter beyond this magnitude counts as not finite
+    clip_value: float | None = None
+    scale: float | None = None
+    noise: Array | None = None
+    rows: np.ndarray | None = None  # sorted and unique; gradient and noise then have one row an index

@@ -1,0 +1,1 @@
+"""One file a rule. Every class here that has `names` is offered under them."""

@@ -1,0 +1,103 @@
+import math
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from gradwire.errors import Invalid
+from gradwire_workers.rules.named import Decay, Positive
+from gradwire_workers.rules.parts import moment_weights
+from gradwire_workers.rules.rule import Memory, Name, Rule, Scalars, Shape, Slot
+from gradwire_workers.rules.stages import Begin, Fused, Norms, Stages, Value, descend
+
+
+class Muon(Rule):
+    """Momentum, made nearly orthogonal by Newton–Schulz iteration (Jordan et al. 2024). For matrices only.
+
+        m = momentum·m + (1 − momentum)·g
+        X = momentum·m + (1 − momentum)·g                  without nesterov: m
+        X = X / max(‖X‖, ε)
+        X = a·X + (b·XXᵀ + c·(XXᵀ)²)·X                     ns_steps times, with ns_coefficients a, b, c
+        θ = θ − η·scale·X
+
+    By `adjust_lr_fn`, scale is √max(1, rows / columns) (original), √max(1, columns / rows) (transposed),
+    rms·√max(rows, columns) (match_rms_adamw) or 1 (none). optax and Keras divide by ‖X‖ + ε (`eps_mode`
+    added). optax applies Adam's `bias_correction`; Keras sums g into m at full weight (`averaged` false).
+
+    torch iterates in bfloat16 and this rule in the parameter's precision, so they agree to a few percent.
+    The last bits depend on the backend. Give the tensors that are not matrices to another rule with a group.
+    """
+
+    names = (
+        Name(
+            "muon",
+            "Orthogonalized momentum, for matrices",
+            torch={"weight_decay": 0.1},
+            optax={"eps": 1e-8, "eps_mode": "added", "bias_correction": True, "adjust_lr_fn": "transposed"},
+            keras={
+                "weight_decay": 4e-3,
+                "eps_mode": "added",
+                "averaged": False,
+                "adjust_lr_fn": "match_rms_adamw",
+            },
+        ),
+    )
+    elementwise = False
+
+    decoupled_weight_decay: bool = True
+    momentum: Decay = 0.95
+    nesterov: bool = True
+    averaged: bool = True
+    bias_correction: bool = False
+    ns_coefficients: tuple[float, float, float] = (3.4445, -4.775, 2.0315)
+    ns_steps: Annotated[int, Field(ge=0, lt=100)] = 5
+    eps: Positive = 1e-7
+    eps_mode: Literal["floor", "added"] = "floor"
+    adjust_lr_fn: Literal["original", "transposed", "match_rms_adamw", "none"] | None = "original"
+    rms: Positive = 0.2
+
+    @property
+    def exact(self) -> bool:
+        return False
+
+    def state(self) -> dict[str, float]:
+        return {"momentum_buffer": 0.0}
+
+    def slots(self, shape: Shape) -> dict[str, Slot]:
+        if len(shape) != 2:
+            raise Invalid(
+                f"muon takes only matrices, not shape {list(shape)}; use a group to give it another optimizer"
+            )
+        return super().slots(shape)
+
+    def scalars(self, t: int, lr: float, memory: Memory) -> Scalars:
+        beta = self.momentum
+        gain = 1 - beta if self.averaged else 1.0
+        of_m, of_g = (beta, gain) if self.nesterov else (1.0, 0.0)
+        if self.bias_correction:
+            of_m, of_g = moment_weights(beta, t, self.nesterov)
+        return {"lr": lr, "beta": beta, "gain": gain, "of_m": of_m, "of_g": of_g}
+
+    def update(self, h: Any, p: Value, g: Value, /, *state: Value) -> tuple[Value, ...]:
+        m = h.beta * state[0] + h.gain * g
+        return p, m, h.of_m * m + h.of_g * g
+
+    def _scale(self, rows: int, columns: int) -> float:
+        return {
+            "original": math.sqrt(max(1, rows / columns)),
+            "transposed": math.sqrt(max(1, columns / rows)),
+            "match_rms_adamw": self.rms * math.sqrt(max(rows, columns)),
+            "none": 1.0,
+        }[self.adjust_lr_fn or "original"]
+
+    def stages(self, h: Any, xp: Any, p: Value, /, *state: Value) -> Stages:
+        x = xp.empty_like(p)
+        yield Begin(*state, x)
+        (norm,) = yield Norms(x)
+        x /= max(norm, self.eps) if self.eps_mode == "floor" else norm + self.eps
+        tall = p.shape[0] > p.shape[1]  # XXᵀ is then the larger of the two products
+        x = x.T if tall else x
+        a, b, c = self.ns_coefficients
+        for _ in range(self.ns_steps):
+            gram = x @ x.T
+            x = a * x + (b * gram + c * (gram @ gram)) @ x
+        yield Fused(descend, p, xp.ascontiguousarray(x.T if tall else x), length=h.lr * self._scale(*p.shape))
