@@ -1,0 +1,1 @@
+"""Workers: the update rules, and the sessions that they keep in Redis. The service uses `fleet`."""

@@ -6,7 +6,7 @@ from functools import cache
 from types import UnionType
 from typing import Annotated, Any, Literal, Self, Union, get_args, get_origin
 
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, model_validator
 
 from gradwire.errors import Invalid
 
@@ -72,20 +72,24 @@ class Model(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _read(cls, given: Any) -> Any:
+    def _read(cls, given: Any, info: ValidationInfo) -> Any:
         if not isinstance(given, Mapping):
             return given
         fields = cls.__pydantic_fields__
         for name in given:
             if name not in fields:
-                raise ValueError(f"unknown field {quoted(name)}; {suggestion(str(name), fields)}")
+                known = [*fields, *(info.context or () if info.field_name is None else ())]
+                raise ValueError(f"unknown field {quoted(name)}; {suggestion(str(name), known)}")
         return {name: _tidy(name, value, fields[name].annotation) for name, value in given.items()}
 
     @classmethod
-    def parse(cls, given: Any, where: str = "") -> Self:
-        """Validates `given`, or raises `Invalid` with the field's path, which starts at `where`."""
+    def parse(cls, given: Any, where: str = "", also_known: Iterable[str] = ()) -> Self:
+        """Validates `given`, or raises `Invalid` with the field's path, which starts at `where`.
+
+        `also_known` are fields that the caller has taken out, which a misspelt one may have meant.
+        """
         try:
-            return cls.model_validate(given)
+            return cls.model_validate(given, context=also_known)
         except ValidationError as error:
             first = error.errors(include_url=False, include_input=False)[0]
             path = ".".join(str(part)[:120] for part in (where, *first["loc"]) if part != "")

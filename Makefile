@@ -1,0 +1,39 @@
+PYTHON ?= python3
+export PATH := $(PATH):$(CURDIR)/.redis/bin
+
+# Flower pins an older FastAPI, so it has an environment of its own, which also tests the server on that version.
+BESIDE_FLOWER = tests/flower tests/api/test_sessions.py tests/api/test_errors.py
+
+.PHONY: serve test lint openapi bench redis
+
+serve: redis .venv-serve/.installed
+	.venv-serve/bin/gradwire serve $(FLAGS)
+
+test: redis .venv/.installed .venv-flower/.installed
+	.venv/bin/pytest -q -n 2 --dist loadfile --ignore tests/flower
+	.venv-flower/bin/pytest -q $(BESIDE_FLOWER)
+
+lint: .venv/.installed
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+	.venv/bin/lint-imports
+
+openapi: .venv/.installed
+	.venv/bin/python -m gradwire_service.openapi > openapi/openapi.json
+
+bench: redis .venv/.installed .venv-flower/.installed
+	.venv/bin/python -m benchmarks
+
+redis:
+	@scripts/ensure-redis
+
+.venv-serve/.installed: EXTRAS = server
+.venv/.installed: EXTRAS = dev,privacy
+.venv-flower/.installed: EXTRAS = test,flower
+
+%/.installed: pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "gradwire needs Python 3.11 or later; set PYTHON")'
+	$(PYTHON) -m venv $*
+	$*/bin/pip install -q -e '.[$(EXTRAS)]'
+	@touch $@

@@ -1,0 +1,3 @@
+from gradwire.cli import main
+
+main()

@@ -1,0 +1,79 @@
+"""The ASGI application: FastAPI's routes behind one boundary for access, errors and metrics."""
+
+import logging
+import time
+from functools import cache
+
+from fastapi import FastAPI, Request, Response
+from starlette.exceptions import HTTPException
+from starlette.types import Message, Receive, Scope, Send
+
+from gradwire.errors import Error, MethodNotAllowed, NoRoom, NotFound
+from gradwire_service import access, metrics, openapi, responses
+from gradwire_service.config import Config
+from gradwire_service.routes import OPERATIONS
+from gradwire_service.routing import BareRoute
+from gradwire_workers.fleet import Fleet
+from gradwire_workers.schema import quoted
+
+_log = logging.getLogger("gradwire.requests")
+
+
+class App:
+    def __init__(self, config: Config, fleet: Fleet) -> None:
+        self._config, self._fleet = config, fleet
+        self._api = api = FastAPI(title="gradwire", docs_url=None, redoc_url=None, redirect_slashes=False)
+        api.openapi = cache(openapi.document)  # type: ignore[method-assign]
+        for operation in OPERATIONS:
+            api.router.add_api_route(
+                operation.path, operation.endpoint, methods=[operation.method], route_class_override=BareRoute
+            )
+        for kind in (Error, HTTPException, MemoryError, Exception):
+            api.add_exception_handler(kind, _refuse)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        started, status = time.perf_counter(), 0
+
+        async def noting_status(message: Message) -> None:
+            nonlocal status
+            status = message.get("status", status)
+            await send(message)
+
+        scope["path"] = scope["raw_path"].decode("latin-1").rstrip("/") or "/"
+        scope["gradwire.config"], scope["gradwire.fleet"] = self._config, self._fleet
+        try:
+            try:
+                await access.admit(scope, self._config)
+            except Error as error:
+                await responses.problem(error)(scope, receive, noting_status)
+            else:
+                await self._api(scope, receive, noting_status)
+        finally:
+            route, seconds = getattr(scope.get("endpoint"), "__name__", "none"), time.perf_counter() - started
+            metrics.observe(route, status, seconds)
+            if _log.isEnabledFor(logging.DEBUG):
+                session = scope.get("path_params", {}).get("name")
+                _log.debug(
+                    "request", extra={"route": route, "session": session, "status": status, "s": seconds}
+                )
+
+
+async def _refuse(request: Request, raised: Exception) -> Response:
+    """Every failure leaves as a problem. The server logs an unforeseen one, whose text may not be shown."""
+    path = request.scope["path"]
+    if isinstance(raised, Error):
+        return responses.problem(raised)
+    if isinstance(raised, MemoryError):
+        return responses.problem(NoRoom("the server has no memory for this request"))
+    if not isinstance(raised, HTTPException):
+        return responses.problem(Error("the server failed on this request; its log has the cause"))
+    if raised.status_code != 405:
+        hint = "; a slash in a session's name goes as %2F" if path.startswith("/v1/sessions/") else ""
+        return responses.problem(NotFound(f"there is no route {quoted(path)}; see /docs{hint}"))
+    routes = [
+        route for route in request.app.routes if isinstance(route, BareRoute) and route.path_regex.match(path)
+    ]
+    allowed = ", ".join(sorted({method for route in routes for method in route.methods or ()})) or "GET"
+    response = responses.problem(MethodNotAllowed(f"{quoted(path)} takes {allowed}, not {request.method}"))
+    response.raw_headers.append((b"allow", allowed.encode()))
+    return response

@@ -1,0 +1,33 @@
+"""`gradwire serve`. The heavy imports wait until it runs, so that `--help` is quick."""
+
+from pathlib import Path
+from typing import Annotated
+
+from gradwire_workers import flags, logs
+from gradwire_workers.flags import flag
+
+
+def serve(
+    host: Annotated[str, flag("host", "Any but a loopback address needs an API key.")] = "127.0.0.1",
+    port: Annotated[int, flag("port", "0 picks a free one.", min=0, max=65535)] = 8750,
+    api_key: Annotated[str | None, flag("api-key", "Prefer the variable: others can read flags.")] = None,
+    data_dir: Annotated[
+        Path | None, flag("data-dir", "For the built-in Redis. Default: ~/.local/share/gradwire.")
+    ] = None,
+    redis_url: Annotated[str | None, flag("redis-url", flags.REDIS_URL)] = None,
+    durability: flags.Durability = flags.Level.disk,
+    replicas: flags.Replicas = None,
+    device: flags.Device = "auto",
+    memory: flags.Memory = None,
+    no_worker: Annotated[bool, flag("no-worker", "Leave the work to `gradwire worker` processes.")] = False,
+    log_level: flags.LogLevel = flags.Verbosity.info,
+) -> None:
+    """Run the service, with a worker and a Redis of its own unless told otherwise."""
+    from gradwire_service import server
+    from gradwire_service.config import Config
+    from gradwire_workers.fleet import Options
+
+    logs.configure(log_level)
+    config = Config(host, port, (api_key or "").strip() or None)
+    options = Options(redis_url or "", durability.value, replicas, None if no_worker else device, memory)
+    flags.run(server.serve(config, options, data_dir))

@@ -1,0 +1,58 @@
+"""Turns a request into a command for the workers, and their reply into a response."""
+
+from typing import Any
+
+from fastapi import Request, Response
+
+from gradwire.dtypes import Tensor
+from gradwire.errors import Invalid
+from gradwire_service import bodies, responses
+from gradwire_service.routing import NoQuery, config_of, fleet_of, query_of, session_of
+from gradwire_workers.contract import VERBS, Command, Payload
+
+_LONGEST_KEY = 255
+
+
+def command_of(request: Request, verb: str, **options: Any) -> Command:
+    headers = request.headers
+    # The header is a quoted string by its draft standard, and a bare one by common use.
+    key, sequence = headers.get("idempotency-key", "").strip('"'), headers.get("idempotency-sequence", "0")
+    if len(key) > _LONGEST_KEY:
+        raise Invalid(f"an Idempotency-Key has at most {_LONGEST_KEY} characters")
+    if not (sequence.isascii() and sequence.isdecimal() and len(sequence) < 16):
+        raise Invalid("Idempotency-Sequence must be a whole number of at most 15 digits")
+    if not options and request.scope["query_string"]:
+        query_of(request, NoQuery)
+    return Command(
+        verb,
+        session_of(request),
+        key,
+        int(sequence),
+        minimal="return=minimal" in headers.get("prefer", ""),
+        client=request.scope.get("gradwire.client"),
+        limits=config_of(request).limits.tensors,
+        **options,
+    )
+
+
+async def run(request: Request, verb: str, **options: Any) -> Response:
+    """Serves a request whose body is the verb's."""
+    fleet, command = fleet_of(request), command_of(request, verb, **options)
+    staged: list[Payload] = []
+
+    def stage(buffer: Tensor) -> Payload:
+        staged.append(fleet.payload(command.session, buffer))
+        return staged[0]
+
+    try:
+        body = await bodies.receive(request, config_of(request).limits, VERBS[verb].tensors, stage)
+    except BaseException:
+        for payload in staged:
+            fleet.release(payload)
+        raise
+    command.from_json = not body.binary
+    reply = await fleet.submit(command, staged[0])
+    response = await responses.render(reply, responses.wants_binary(request, body.binary), body.flat)
+    if command.minimal:
+        response.raw_headers.append((b"preference-applied", b"return=minimal"))
+    return response

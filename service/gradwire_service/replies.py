@@ -1,0 +1,109 @@
+"""The shapes of replies. They only document: the workers build the replies themselves."""
+
+from typing import Any
+
+from pydantic import BaseModel, Field
+
+Tensors = dict[str, Any]
+
+
+class Problem(BaseModel):
+    """RFC 9457. A stale or existing session's problem also has its `version`."""
+
+    type: str
+    title: str
+    status: int
+    code: str = Field(description="Stable; for programs.")
+    detail: str = Field(description="What was wrong and what would work; for people.")
+    version: int | None = None
+
+
+class Counters(BaseModel):
+    version: int = Field(description="Counts changes of the parameters.")
+    step: int = Field(description="Counts optimizer steps.")
+
+
+class Written(Counters):
+    replayed: bool = Field(False, description="The key was known, so nothing was applied this time.")
+    applied_version: int | None = Field(None, description="With `replayed`: the version that the write made.")
+
+
+class Parameters(Counters):
+    parameters: Tensors = {}
+    rows: dict[str, list[int]] = {}
+
+
+class Stepped(Written, Parameters):
+    lr: float
+    gradient_norm: float = Field(description="Of all the gradients, before clipping.")
+
+
+class Summary(Counters):
+    name: str
+    id: str
+    created: float
+    optimizer: str
+    parameter_count: int
+    state_bytes: int
+    mode: str | None = Field(None, description="A federated session's mode.")
+
+
+class Listed(Summary):
+    updated: float
+
+
+class SessionList(BaseModel):
+    sessions: list[Listed]
+    next: str | None = Field(description="Pass it as `after` for the next page.")
+
+
+class TensorStatus(BaseModel):
+    dtype: str
+    shape: list[int]
+    buffer: bool
+    group: int | None
+
+
+class Status(Summary, Written):
+    settings: dict[str, Any] = Field(description="Resolved, with every default filled in.")
+    tensors: dict[str, TensorStatus]
+    round: dict[str, Any] | None = Field(None, description="A federated session's open round.")
+    privacy: dict[str, Any] | None = Field(None, description="The privacy spent so far.")
+
+
+class Record(BaseModel):
+    version: int
+    time: float
+    step: int | None = None
+    lr: float | None = None
+    gradient_norm: float | None = None
+    metrics: dict[str, float]
+
+
+class History(BaseModel):
+    history: list[Record]
+    next: int | None = Field(description="Pass it as `after` for the next page.")
+
+
+class Catalog(BaseModel):
+    optimizers: list[dict[str, Any]]
+    schedules: list[dict[str, Any]]
+
+
+class Worker(BaseModel):
+    id: str
+    device: str
+    memory_bytes: int
+    resident_bytes: int
+    sessions: int
+    queue_depth: int
+    batch_size: float = Field(description="The mean number of writes in a launch.")
+    heartbeat_age_s: float
+
+
+class Workers(BaseModel):
+    workers: list[Worker]
+
+
+class Health(BaseModel):
+    status: str

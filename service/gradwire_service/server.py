@@ -1,0 +1,90 @@
+"""Runs the service: binds the address, starts Redis and the fleet, serves, and drains on a signal."""
+
+import asyncio
+import gc
+import ipaddress
+import signal
+import socket
+from collections.abc import Iterator
+from contextlib import AsyncExitStack, contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+import uvicorn
+
+from gradwire.errors import Invalid
+from gradwire_service import local_redis
+from gradwire_service.app import App
+from gradwire_service.config import Config
+from gradwire_workers.fleet import Fleet, Options
+
+_DRAIN_S = 30
+_KEEP_ALIVE_S = 600  # far longer than clients keep a connection, so that none meets one as it closes
+
+
+class _Server(uvicorn.Server):
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield  # uvicorn would raise the signal again on leaving, before the snapshots are written
+
+
+async def serve(config: Config, options: Options, data_folder: Path | None) -> None:
+    """With no `options.redis_url`, it runs a Redis of its own in `data_folder`."""
+    async with AsyncExitStack() as stack:
+        listener = stack.enter_context(_bind(config))
+        lines = []
+        if not options.redis_url:
+            if options.durability == "replica":
+                raise Invalid("--durability replica needs --redis-url: the built-in Redis has no replica")
+            folder = data_folder or local_redis.default_folder()
+            url = await stack.enter_async_context(local_redis.run(folder, options.durability == "disk"))
+            # A fixed id, so that a restart owns its sessions at once instead of waiting out a heartbeat.
+            options, lines = replace(options, redis_url=url, process_id="local"), [f"data        {folder}"]
+        fleet = await stack.enter_async_context(Fleet.open(options))
+        server = _Server(
+            uvicorn.Config(
+                App(config, fleet),
+                http="httptools",
+                ws="none",
+                lifespan="off",
+                log_config=None,
+                access_log=False,
+                server_header=False,
+                proxy_headers=False,
+                timeout_keep_alive=_KEEP_ALIVE_S,
+                timeout_graceful_shutdown=_DRAIN_S,
+            )
+        )
+
+        def drain() -> None:
+            server.force_exit, server.should_exit = server.should_exit, True
+            fleet.reads.end_waits()
+
+        for number in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(number, drain)
+        gc.freeze()  # the imported modules need no collector's visits
+        listener.listen(4096)
+        host, port = listener.getsockname()[:2]
+        url = f"http://{f'[{host}]' if ':' in host else host}:{port}"
+        print(f"gradwire is serving on {url}", *fleet.banner(), *lines, sep="\n  ", flush=True)
+        await server.serve([listener])
+
+
+def _bind(config: Config) -> socket.socket:
+    try:
+        found = socket.getaddrinfo(
+            config.host or None, config.port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE
+        )
+        family, _, _, _, address = min(found, key=lambda item: item[0])
+        if config.api_key is None and not ipaddress.ip_address(address[0]).is_loopback:
+            raise Invalid(f"{config.host} is not a loopback address; set GRADWIRE_API_KEY to serve on it")
+        listener = socket.socket(family, socket.SOCK_STREAM)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        try:
+            listener.bind(address)
+        except OSError:
+            listener.close()
+            raise
+    except OSError as error:
+        raise Invalid(f"cannot listen on {config.host}:{config.port}: {error.strerror}") from None
+    return listener

@@ -1,0 +1,116 @@
+"""Reads of all parameters, and waits for a new version. Everyone who reads a version shares one reply."""
+
+import asyncio
+import time
+import weakref
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+
+from gradwire.errors import NotFound, Unavailable
+from gradwire_workers.batcher import Batcher
+from gradwire_workers.dispatch import Dispatcher
+from gradwire_workers.schema import quoted
+from gradwire_workers.session import verbs
+from gradwire_workers.session.command import UNCHANGED, Command, Reply
+from gradwire_workers.store import index
+from gradwire_workers.store.link import Link
+from gradwire_workers.tasks import Tasks
+
+_POLL_S = 0.02
+_POLL_S_A_SESSION = 0.001
+
+_Key = tuple[str, str | None]
+_Seen = tuple[str, int] | None
+
+
+class _Watch:
+    """Those who wait on one session, by the id and version that each saw last."""
+
+    def __init__(self) -> None:
+        self.waiters: dict[asyncio.Future[_Seen], _Seen] = {}
+        self.look_now = asyncio.Event()
+
+
+class Reads:
+    def __init__(self, link: Link, dispatcher: Dispatcher, tasks: Tasks) -> None:
+        self._link, self._dispatcher, self._tasks = link, dispatcher, tasks
+        self._queues: weakref.WeakValueDictionary[_Key, Batcher[None, Reply]] = weakref.WeakValueDictionary()
+        self._latest: weakref.WeakValueDictionary[_Key, Reply] = weakref.WeakValueDictionary()
+        self._watches: dict[str, _Watch] = {}
+        self._closing = False
+
+    async def current(self, name: str, dtype: str | None) -> Reply:
+        # A read that is under way may predate this request, so this one joins the next.
+        key = (name, dtype)
+        queue = self._queues.get(key) or self._queues.setdefault(
+            key, Batcher(partial(self._read, key), 1 << 20)
+        )
+        return await queue.submit(None)
+
+    async def after(self, name: str, dtype: str | None, version: int, wait_s: float) -> Reply | None:
+        """The parameters once their version is above `version`, or None if `wait_s` passes first."""
+        end = time.monotonic() + wait_s
+        seen = first = await index.version(self._link, name)
+        if first is None:
+            raise verbs.missing(name)
+        while True:
+            if seen is None or seen[0] != first[0]:
+                raise NotFound(f"session {quoted(name)} was deleted or replaced during the wait")
+            if seen[1] > version and (reply := await self.current(name, dtype)).fields["version"] > version:
+                return reply
+            if self._closing or time.monotonic() >= end:
+                return None
+            seen = await self._change(name, seen, end - time.monotonic())
+
+    def nudge(self, name: str) -> None:
+        """Spares the waiters a polling interval after a write that went through this process."""
+        if watch := self._watches.get(name):
+            watch.look_now.set()
+
+    def end_waits(self) -> None:
+        self._closing = True
+        for watch in self._watches.values():
+            for waiter, seen in watch.waiters.items():
+                if not waiter.done():
+                    waiter.set_result(seen)
+
+    async def _read(self, key: _Key, readers: Sequence[None]) -> list[Reply]:
+        held = self._latest.get(key)
+        command = Command("read", key[0], fields={"dtype": key[1]}, known_head=held.head if held else "")
+        reply = await self._dispatcher.submit(command)
+        if held and reply.status == UNCHANGED:
+            reply = held
+        self._latest[key] = reply
+        return [reply] * len(readers)
+
+    async def _change(self, name: str, seen: _Seen, wait_s: float) -> _Seen:
+        if name not in self._watches:
+            self._watches[name] = _Watch()
+            self._tasks.start(self._poll(name, self._watches[name]))
+        waiters = self._watches[name].waiters
+        waiter: asyncio.Future[_Seen] = asyncio.get_running_loop().create_future()
+        waiters[waiter] = seen
+        try:
+            return await asyncio.wait_for(waiter, wait_s)
+        except TimeoutError:
+            return seen
+        finally:
+            del waiters[waiter]
+
+    async def _poll(self, name: str, watch: _Watch) -> None:
+        try:
+            while watch.waiters:
+                watch.look_now.clear()
+                # Only those who waited before this look, since a later one may have seen something newer.
+                waiters = list(watch.waiters.items())
+                with suppress(Unavailable):
+                    found = await index.version(self._link, name)
+                    for waiter, seen in waiters:
+                        if seen != found and not waiter.done():
+                            waiter.set_result(found)
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(_POLL_S + _POLL_S_A_SESSION * len(self._watches)):
+                        await watch.look_now.wait()
+        finally:
+            del self._watches[name]

@@ -1,0 +1,1 @@
+"""Runs commands on one device: a cache of sessions, batched launches and group commit."""

@@ -1,0 +1,52 @@
+"""Where arithmetic runs: small work on the event loop, in shared launches; large work on threads."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar, TypeVarTuple
+
+from gradwire_workers.backends import Backend, Update
+from gradwire_workers.batcher import Batcher
+
+T = TypeVar("T")
+A = TypeVarTuple("A")
+
+# Below this, handing work to a thread takes longer than doing it.
+_LIGHT_BYTES = 4 << 20
+
+
+class Compute:
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
+        self.counts: Counter[str] = Counter()
+        self._threads = ThreadPoolExecutor(4, "gradwire-compute")
+        self._launches = Batcher(self._launch)
+
+    async def call(self, weight_bytes: int, work: Callable[[*A], T], *arguments: *A) -> T:
+        if weight_bytes <= _LIGHT_BYTES:
+            return self._on_device(work, *arguments)
+        return await self.in_thread(work, *arguments)
+
+    async def run(self, weight_bytes: int, updates: Sequence[Update]) -> list[bool]:
+        """Runs one session's updates, and tells of each whether its result is finite."""
+        if weight_bytes <= _LIGHT_BYTES and self.backend.ready(updates):
+            return await self._launches.submit(updates)
+        self.counts.update(batches=1, batched_writes=1)
+        return await self.in_thread(self.backend.run, updates)
+
+    def close(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+
+    def _on_device(self, work: Callable[[*A], T], *arguments: *A) -> T:
+        with self.backend.device():
+            return work(*arguments)
+
+    async def in_thread(self, work: Callable[[*A], T], *arguments: *A) -> T:
+        return await asyncio.wrap_future(self._threads.submit(lambda: self._on_device(work, *arguments)))
+
+    async def _launch(self, sessions: list[Sequence[Update]]) -> list[list[bool]]:
+        self.counts["batches"] += 1
+        self.counts["batched_writes"] += len(sessions)
+        finite = iter(self.backend.run([update for updates in sessions for update in updates]))
+        return [[next(finite) for _ in updates] for updates in sessions]

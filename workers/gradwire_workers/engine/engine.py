@@ -1,0 +1,177 @@
+"""The direct dispatcher: serves commands from the cache, checking each answer against Redis."""
+
+import time
+from typing import Any
+
+import msgspec
+import xxhash
+
+from gradwire.errors import Conflict, Error, KeyReused, NoRoom, Unavailable
+from gradwire_workers.backends import Backend
+from gradwire_workers.engine import loader
+from gradwire_workers.engine.cache import Cache
+from gradwire_workers.engine.compute import Compute
+from gradwire_workers.engine.resident import Resident
+from gradwire_workers.engine.snapshots import Snapshots
+from gradwire_workers.engine.turns import Turns
+from gradwire_workers.engine.writer import Writer
+from gradwire_workers.schema import quoted
+from gradwire_workers.session import verbs
+from gradwire_workers.session.command import UNCHANGED, Command, Reply
+from gradwire_workers.store import journal
+from gradwire_workers.store.blobs import Payload
+from gradwire_workers.store.journal import HeadMoved, Ticket
+from gradwire_workers.store.link import Link
+from gradwire_workers.store.records import Receipt
+
+_MOST_RELOADS = 8
+_CLOSING_S = 60.0
+
+
+class Engine:
+    def __init__(self, link: Link, backend: Backend, capacity_bytes: int, worker_id: str) -> None:
+        self.id = worker_id
+        self._link = link
+        self._turns = Turns()
+        self._compute = Compute(backend)
+        self._cache = Cache(capacity_bytes, self._turns.busy)
+        self._snapshots = Snapshots(link, self._compute, self._cache, self._turns)
+        self._writer = Writer(link, self._compute, self._cache, self._snapshots, worker_id)
+
+    async def submit(
+        self, command: Command, payload: Payload | None = None, ticket: Ticket | None = None
+    ) -> Reply:
+        name = command.session
+        await self._turns.take(name)
+        try:
+            for _ in range(_MOST_RELOADS):
+                try:
+                    return await self._serve(command, payload, ticket)
+                except HeadMoved:
+                    self._cache.drop(name)
+            raise Unavailable(f"other workers keep writing to session {quoted(name)}")
+        except MemoryError:
+            while self._cache.evict_one():
+                pass
+            raise NoRoom(f"the worker ran out of memory on {self._compute.backend.name}") from None
+        finally:
+            resident = self._cache.residents.get(name)
+            if resident is None or resident.dirty:
+                self._cache.drop(name)
+            self._turns.release(name)
+
+    def describe(self) -> dict[str, Any]:
+        """What a heartbeat says of this worker."""
+        cache, counts = self._cache, self._compute.counts
+        return {
+            "device": self._compute.backend.name,
+            "memory_bytes": cache.capacity_bytes,
+            "resident_bytes": cache.used_bytes,
+            "sessions": len(cache.residents),
+            "queue_depth": self._turns.depth,
+            "batch_size": counts["batched_writes"] / max(1, counts["batches"]),
+            "counts": {**counts, "evictions": cache.evictions},
+            "seconds": dict(self._writer.seconds),
+        }
+
+    async def close(self) -> None:
+        """Writes snapshots, so that the next start replays little."""
+        await self._snapshots.tasks.close(_CLOSING_S)
+        for name, resident in self._cache.residents.items():
+            self._snapshots.request(name, resident)
+        await self._snapshots.tasks.close(_CLOSING_S)
+        self._compute.close()
+
+    async def _serve(self, command: Command, payload: Payload | None, ticket: Ticket | None) -> Reply:
+        name, verb = command.session, verbs.VERBS[command.verb]
+        if command.verb == "delete":
+            return await self._delete(command, ticket)
+        resident = self._cache.get(name)
+        if resident is None:
+            resident = await loader.load(self._link, self._compute, self._cache, name, verb.needs_arrays)
+        if resident is None:
+            if not verb.creates:
+                raise verbs.missing(name)
+            return await self._writer.write(None, command, payload, _digest(command, payload), ticket)
+        try:
+            if verb.needs_arrays:
+                # The clock of whoever saw the deadline pass counts too, or a slow one here would miss it.
+                await self._settle(name, resident, command.fields["at"] if command.verb == "wake" else 0.0)
+            if verb.decide:
+                return await self._write(resident, command, payload, ticket)
+            await journal.confirm(self._link, name, resident.head)
+            if command.known_head == resident.head:
+                return Reply(UNCHANGED, {})
+            return await self._read(resident, command, payload, {})
+        except Error as error:
+            # A refusal is an answer too, and a worker that was paused must not give one from an old cache.
+            if not isinstance(error, Unavailable):
+                await journal.confirm(self._link, name, resident.head)
+            raise
+
+    async def _write(
+        self, resident: Resident, command: Command, payload: Payload | None, ticket: Ticket | None
+    ) -> Reply:
+        name, digest = command.session, _digest(command, payload)
+        receipt = resident.receipts.get(command.key)
+        if receipt and command.sequence <= receipt.sequence:
+            return await self._repeat(resident, command, payload, receipt, digest)
+        if command.session_id not in (None, resident.session.id):
+            raise Conflict(f"session {quoted(name)} was replaced while this request was on its way")
+        reply = await self._writer.write(resident, command, payload, digest, ticket)
+        if verbs.VERBS[command.verb].needs_arrays and verbs.due(resident.session, time.time()):
+            try:
+                await self._settle(name, resident)
+            except (HeadMoved, Error, MemoryError):
+                resident.dirty = True  # the write itself stands, and the next command settles the rest
+            if reply.body is None:
+                reply.fields["version"], reply.fields["step"] = (
+                    resident.session.version,
+                    resident.session.step,
+                )
+        return reply
+
+    async def _repeat(
+        self, resident: Resident, command: Command, payload: Payload | None, receipt: Receipt, digest: int
+    ) -> Reply:
+        if command.sequence < receipt.sequence:
+            raise Conflict(f"this Idempotency-Key has moved on to sequence {receipt.sequence}")
+        if digest != receipt.digest:
+            raise KeyReused("this Idempotency-Key was used with another request; give each write its own")
+        await journal.confirm(self._link, command.session, resident.head)
+        self._compute.counts["repeats"] += 1
+        reply = await self._read(resident, command, payload, {**receipt.outcome, "replayed": True})
+        reply.status = receipt.status
+        return reply
+
+    async def _read(
+        self, resident: Resident, command: Command, payload: Payload | None, outcome: dict[str, Any]
+    ) -> Reply:
+        def work() -> Reply:
+            request = verbs.read_request(command, payload.data if payload else None, resident.arrays)
+            return verbs.answer(resident.session, request, outcome)
+
+        reply = await self._compute.call(resident.footprint, work)
+        reply.head = resident.head
+        return reply
+
+    async def _settle(self, name: str, resident: Resident, at: float = 0.0) -> None:
+        """Makes the writes that the session's own state calls for."""
+        while command := verbs.due(resident.session, max(at, time.time())):
+            command.session = name
+            await self._writer.write(resident, command, None, 0, None)
+
+    async def _delete(self, command: Command, ticket: Ticket | None) -> Reply:
+        self._cache.drop(command.session)
+        # Only a key that the user chose is remembered, or every deletion would leave something behind.
+        key = "" if command.sequence else command.key
+        if await journal.delete(self._link, command.session, command.session_id, key, ticket) is False:
+            raise verbs.missing(command.session)
+        return Reply(204, {})
+
+
+def _digest(command: Command, payload: Payload | None) -> int:
+    """Tells a repeat of a write from another write under the same key."""
+    # A fork's source may move on between the request and its repeat.
+    checksum = command.origin or (payload and payload.blob.checksum)
+    return xxhash.xxh3_64_intdigest(msgspec.msgpack.encode((command.verb, command.fields, checksum)))

@@ -1,0 +1,61 @@
+"""A session in a worker's memory. It is only ever a cache of what Redis holds."""
+
+import asyncio
+from collections import OrderedDict
+from dataclasses import dataclass, field
+
+from gradwire_workers.session.arrays import Arrays
+from gradwire_workers.session.state import Session
+from gradwire_workers.store.blobs import Blob
+from gradwire_workers.store.journal import RECEIPT_S, Write
+from gradwire_workers.store.records import Receipt
+
+_RECEIPTS_KEPT = 1000
+_ENTRY_COST_BYTES = 8 << 10  # replaying any entry takes about as long as replaying this much
+_LEAST_LOG_BYTES = 1 << 20
+
+
+def log_cost(blob: Blob | None) -> int:
+    return _ENTRY_COST_BYTES + (blob.size if blob else 0)
+
+
+@dataclass(slots=True, eq=False)
+class Resident:
+    session: Session
+    arrays: Arrays
+    head: str = ""
+    position: int = 0
+    receipts: OrderedDict[str, Receipt] = field(default_factory=OrderedDict)  # oldest first
+    footprint: int = 0
+    log_bytes: int = 0
+    dirty: bool = False  # the arrays hold a write that is not committed
+    snapshot_queued: bool = False
+    installing: asyncio.Task[None] | None = None
+
+    def advance(self, session: Session, write: Write, footprint: int, log_bytes: int) -> None:
+        """Takes note of a committed write."""
+        self.session, self.head, self.position = session, write.head, write.position
+        self.footprint, self.log_bytes, self.dirty = footprint, self.log_bytes + log_bytes, False
+        for key in write.forget:
+            del self.receipts[key]
+        if write.key:
+            self.receipts[write.key] = write.receipt
+            self.receipts.move_to_end(write.key)
+
+    def expired_receipts(self, now: float, keep: str) -> list[str]:
+        expired: list[str] = []
+        surplus = min(len(self.receipts) - _RECEIPTS_KEPT, 100)
+        for key, receipt in self.receipts.items():
+            if len(expired) >= surplus or receipt.time > now - RECEIPT_S:
+                break
+            if key != keep:
+                expired.append(key)
+        return expired
+
+    # Redis holds two snapshots, the log and an upload at the worst moment. These keep that under six states.
+
+    def snapshot_due(self, entry_bytes: int) -> bool:
+        return self.log_bytes + 2 * entry_bytes > max(3.6 * self.footprint, _LEAST_LOG_BYTES)
+
+    def must_wait_for_snapshot(self, entry_bytes: int) -> bool:
+        return self.log_bytes + 2 * entry_bytes > 3.7 * self.footprint + 8 * _LEAST_LOG_BYTES

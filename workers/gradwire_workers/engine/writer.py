@@ -1,0 +1,176 @@
+"""One write: decide, apply, commit, and only then answer."""
+
+import json
+import time
+from typing import Any
+
+from gradwire.dtypes import Tensor
+from gradwire.errors import NoRoom
+from gradwire_workers.engine.cache import Cache
+from gradwire_workers.engine.compute import Compute
+from gradwire_workers.engine.resident import Resident, log_cost
+from gradwire_workers.engine.snapshots import Snapshots
+from gradwire_workers.session import lifecycle
+from gradwire_workers.session.arrays import Arrays
+from gradwire_workers.session.command import Command, Reply
+from gradwire_workers.session.decision import Decision, Request
+from gradwire_workers.session.entry import Entry, evolve, reproducible, require_finite, results
+from gradwire_workers.session.state import Session
+from gradwire_workers.session.verbs import VERBS, answer, decide
+from gradwire_workers.store import index, journal, keys
+from gradwire_workers.store.blobs import Payload
+from gradwire_workers.store.link import Link
+from gradwire_workers.store.records import Receipt, new_head
+
+_SPARE_REDIS_BYTES = 2 << 20
+
+
+class Writer:
+    def __init__(self, link: Link, compute: Compute, cache: Cache, snapshots: Snapshots, owner: str) -> None:
+        self._link, self._compute, self._cache, self._snapshots = link, compute, cache, snapshots
+        self._owner = owner
+        self.seconds = dict.fromkeys(("decide", "update", "commit"), 0.0)
+
+    async def write(
+        self,
+        old: Resident | None,
+        command: Command,
+        payload: Payload | None,
+        digest: int,
+        ticket: journal.Ticket | None,
+    ) -> Reply:
+        """The caller holds the session's turn, and drops the session if this leaves it dirty."""
+        name, compute, started = command.session, self._compute, time.perf_counter()
+        body = payload.data if payload else None
+        size = 0 if body is None else body.size
+        arrays = old.arrays if old else Arrays(compute.backend)
+        weight = size + (old.footprint if old else 0)
+        request, decision = await compute.call(
+            weight, decide, old.session if old else None, command, body, arrays
+        )
+        session = decision.session
+        if old and session is old.session and VERBS[command.verb].creates:
+            await journal.confirm(self._link, name, old.head)
+            return answer(session, request, {})
+        fresh = old is None or session.id != old.session.id
+        resident = old if old and not fresh else Resident(Session(), Arrays(compute.backend))
+        reshaped = (
+            session.tensors is not resident.session.tensors or session.settings != resident.session.settings
+        )
+        footprint = session.footprint() if reshaped else resident.footprint
+        if fresh:
+            self._cache.drop(name)
+            request.arrays = resident.arrays
+        await self._make_room(name, resident, footprint, size, reshaped)
+        decided = time.perf_counter()
+
+        resident.dirty, weight = True, size + footprint
+        entry, logged, reply = await self._apply(resident, request, decision, weight)
+        applied = time.perf_counter()
+
+        own = None if logged is None else Payload(self._link, name, logged)
+        write = self._record(resident, request, decision, entry, digest)
+        write.base, write.ticket = old.head if old else "", ticket
+        write.payload = (own or payload) if entry.effects else None
+        if reshaped:
+            write.fields["summary"] = json.dumps(lifecycle.summary(session))
+        await self._commit(name, write, decision, own, replaced=old if fresh else None)
+
+        cost = log_cost(write.payload.blob if write.payload else None)
+        resident.advance(session, write, footprint, cost)
+        self._cache.residents[name] = resident
+        if resident.snapshot_due(cost):
+            self._snapshots.request(name, resident)
+        seconds = self.seconds
+        seconds["decide"] += decided - started
+        seconds["update"] += applied - decided
+        seconds["commit"] += time.perf_counter() - applied
+        compute.counts["writes"] += 1
+        reply.status = decision.status
+        return reply
+
+    async def _make_room(
+        self, name: str, resident: Resident, footprint: int, size: int, reshaped: bool
+    ) -> None:
+        if reshaped:
+            await self._cache.reserve(name, footprint)
+        if resident.installing and resident.must_wait_for_snapshot(size):
+            await resident.installing
+        # Without room for a snapshot the log could never shrink, so a write must leave that much.
+        prefix, keep = keys.session(name), footprint + _SPARE_REDIS_BYTES
+        if await self._link.has_room(prefix, size + 1024, keep):
+            return
+        if resident.log_bytes > footprint:
+            await self._snapshots.take(name, resident)
+        if resident.installing:
+            await resident.installing
+        if not await self._link.has_room(prefix, 0, keep):
+            raise NoRoom(
+                f"Redis is too near its maxmemory to keep {keep} bytes free for the session's next snapshot; "
+                "delete sessions, or give it more memory"
+            )
+
+    async def _apply(
+        self, resident: Resident, request: Request[Any], decision: Decision, weight: int
+    ) -> tuple[Entry, Tensor | None, Reply]:
+        """Changes the arrays. Returns the entry, its body if that is not the request's, and the reply."""
+        compute, session, effects = self._compute, decision.session, decision.effects
+        inputs = decision.derived or request.inputs
+        pending = await compute.call(weight, evolve, session, effects, resident.arrays, inputs)
+        if pending:
+            require_finite(pending, await compute.run(weight, [update for _, update in pending]))
+        field, logged = VERBS[request.command.verb].untagged, None
+        if not reproducible(effects):
+            effects, logged = await compute.call(weight, results, effects, resident.arrays, inputs, pending)
+            field = "parameters"
+        elif effects and (decision.derived or inputs.altered):
+            logged = await compute.call(weight, inputs.pack)
+        # Before the commit, because a reply that cannot be made must refuse the write.
+        reply = await compute.call(weight, answer, session, request, decision.outcome)
+        return Entry.between(resident.session, session, effects, field), logged, reply
+
+    def _record(
+        self, resident: Resident, request: Request[Any], decision: Decision, entry: Entry, digest: int
+    ) -> journal.Write:
+        command, session, now = request.command, decision.session, request.now
+        outcome = {**decision.outcome, "applied_version": session.version}
+        history = decision.history
+        fields = {"version": session.version if session.tensors else -1, "step": session.step, "updated": now}
+        return journal.Write(
+            head=new_head(),
+            position=resident.position + 1,
+            entry=entry,
+            fields=fields if resident.position else {**fields, "id": session.id, "owner": self._owner},
+            key=command.key,
+            receipt=Receipt(command.sequence, digest, now, decision.status, outcome),
+            forget=resident.expired_receipts(now, command.key),
+            history=None if history is None else {"version": session.version, "time": now, **history},
+        )
+
+    async def _commit(
+        self,
+        name: str,
+        write: journal.Write,
+        decision: Decision,
+        own: Payload | None,
+        replaced: Resident | None,
+    ) -> None:
+        link, fresh = self._link, write.position == 1
+        try:
+            if own:
+                await own.complete()
+            if fresh:
+                await index.add(link, name, decision.session.id)
+            if decision.deadline is not None:
+                await index.add_deadline(link, name, decision.deadline)
+            await journal.commit(link, name, write)
+        except (NoRoom, journal.Withdrawn):
+            # Only a refusal proves that this session was never made; otherwise the list tidies up in time.
+            if fresh:
+                await index.remove(link, name, decision.session.id)
+            raise
+        finally:
+            if own and own.needs_discard:
+                self._snapshots.tasks.start(own.discard())
+        if replaced:
+            self._snapshots.tasks.start(index.remove(link, name, replaced.session.id))

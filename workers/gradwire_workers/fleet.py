@@ -1,0 +1,185 @@
+"""The workers' facade: all that the service, or a lone worker process, needs of the layers below."""
+
+import asyncio
+import os
+import secrets
+import socket
+import time
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from gradwire import buffers, codec, keys
+from gradwire.dtypes import Tensor
+from gradwire.errors import NotFound, Unavailable
+from gradwire_workers import backends, machine, names
+from gradwire_workers.dispatch import mailbox
+from gradwire_workers.dispatch.inbox import Inbox
+from gradwire_workers.dispatch.reads import Reads
+from gradwire_workers.dispatch.roster import BEAT_S, Roster
+from gradwire_workers.dispatch.router import Router
+from gradwire_workers.engine.engine import Engine
+from gradwire_workers.session import requests, verbs
+from gradwire_workers.session.command import Command, Reply
+from gradwire_workers.store import index
+from gradwire_workers.store.blobs import Payload
+from gradwire_workers.store.durability import Durability, connect
+from gradwire_workers.store.link import Link
+from gradwire_workers.tasks import Tasks
+
+_DRAIN_S = 30.0
+
+
+@dataclass(frozen=True)
+class Options:
+    """With `device` None, this process has no worker of its own."""
+
+    redis_url: str
+    durability: Durability = "disk"
+    replicas: int | None = None
+    device: str | None = "auto"
+    memory_bytes: int | None = None
+    process_id: str | None = None
+
+
+class Fleet:
+    """One process's part in the fleet."""
+
+    def __init__(self, link: Link, options: Options) -> None:
+        self.link, self._durability = link, options.durability
+        self.id = options.process_id or f"{socket.gethostname()[:40]}-{os.getpid()}-{secrets.token_hex(3)}"
+        self.backend = None if options.device is None else backends.select(options.device)
+        self._engine = self._inbox = None
+        if self.backend:
+            capacity = options.memory_bytes or machine.session_memory(self.backend.memory_bytes)
+            self._engine = Engine(link, self.backend, capacity, self.id)
+            self._inbox = Inbox(link, self._engine)
+        self._chores, self._loops = Tasks(), Tasks()
+        self._roster = Roster(link, self.id, self._engine)
+        self._router = Router(link, self.id, self._roster, self._chores)
+        self.reads = Reads(link, self._router, self._loops)
+        self._awaited_deadlines: set[tuple[str, float]] = set()
+
+    @classmethod
+    @asynccontextmanager
+    async def open(cls, options: Options) -> AsyncIterator["Fleet"]:
+        async with AsyncExitStack() as stack:
+            link = await connect(options.redis_url, options.durability, options.replicas)
+            stack.push_async_callback(link.close)
+            fleet = cls(link, options)
+            stack.push_async_callback(fleet._close)
+            await fleet._roster.beat()
+            fleet._loops.start(fleet._pulse())
+            fleet._loops.start(mailbox.listen(link, fleet.id, fleet._deliver))
+            yield fleet
+
+    def banner(self) -> list[str]:
+        """Lines that say how this process is set up."""
+        device = f"{self.backend.name} ({self.backend.reason})" if self.backend else "none (--no-worker)"
+        replicas = f", confirmed by {self.link.replicas} replica(s)" if self.link.replicas else ""
+        return [
+            f"device      {device}",
+            f"durability  {self._durability}{replicas}",
+            f"redis       {self.link.address.shown}",
+        ]
+
+    def payload(self, session: str, buffer: Tensor) -> Payload:
+        """A write's body. Report its progress with `advance`, and hand it to `submit` or `release`."""
+        return Payload(self.link, session, buffer)
+
+    def release(self, payload: Payload) -> None:
+        if payload.needs_discard:
+            self._chores.start(payload.discard())
+
+    async def submit(self, command: Command, payload: Payload | None = None) -> Reply:
+        try:
+            if payload:
+                await payload.complete()
+            if command.key or not verbs.writes(command):
+                return await self._router.submit(command, payload)
+            # The router and the link both repeat a write when in doubt.
+            with keys.borrow() as (command.key, command.sequence):
+                return await self._router.submit(command, payload)
+        finally:
+            self.reads.nudge(command.session)
+            if payload:
+                self.release(payload)
+
+    async def fork(self, command: Command, body: Tensor) -> Reply:
+        """Restores the checkpoint of `command.session` under the name and changes that `body` holds."""
+        fields, _ = codec.decode(body)
+        fork = requests.Fork.parse(fields)
+        target = names.check(fork.name)
+        source = (await self.submit(Command("checkpoint", command.session))).body
+        assert source is not None
+        changes = {name: value for name, value in fields.items() if name != "name"}
+        restore = msgspec.structs.replace(
+            command,
+            verb="restore",
+            session=target,
+            fields={"changes": changes},
+            origin=command.session,
+            from_json=False,
+        )
+        return await self.submit(restore, self.payload(target, source))
+
+    async def sessions(self, after: str, search: str, limit: int) -> dict[str, Any]:
+        sessions, cursor = await index.page(self.link, after, search, limit)
+        return {"sessions": sessions, "next": cursor}
+
+    async def history(self, session: str, after: int, limit: int) -> dict[str, Any]:
+        page = await index.history(self.link, session, after, limit)
+        if page is None:
+            raise verbs.missing(session)
+        return {"history": page[0], "next": page[1]}
+
+    async def workers(self) -> list[dict[str, Any]]:
+        """The live workers, as Redis knows them now."""
+        await self._roster.beat()
+        return self.last_known_workers()
+
+    def last_known_workers(self) -> list[dict[str, Any]]:
+        return list(self._roster.workers.values())
+
+    async def _pulse(self) -> None:
+        while True:
+            await asyncio.sleep(BEAT_S)
+            buffers.trim()
+            with suppress(Unavailable):
+                await self._roster.beat()
+                if self._roster.engine:
+                    due = await index.deadlines(self.link, time.time() + 2 * BEAT_S)
+                    for deadline in set(due) - self._awaited_deadlines:
+                        self._awaited_deadlines.add(deadline)
+                        self._loops.start(self._wake(*deadline))
+
+    async def _wake(self, session: str, at: float) -> None:
+        try:
+            await asyncio.sleep(at - time.time())
+            with suppress(NotFound):
+                await self.submit(Command("wake", session, fields={"at": at}))
+            await index.remove_deadline(self.link, session, at)
+        finally:
+            self._awaited_deadlines.discard((session, at))
+
+    def _deliver(self, mail: mailbox.Order | mailbox.Answer) -> None:
+        if isinstance(mail, mailbox.Answer):
+            self._router.deliver(mail)
+        elif self._inbox:
+            self._inbox.deliver(mail)
+
+    async def _close(self) -> None:
+        if self._inbox:
+            # Orders that were taken are finished first; new ones bounce until this worker leaves the roster.
+            self._inbox.open = False
+            await self._inbox.tasks.close(_DRAIN_S)
+        self._roster.engine = None
+        with suppress(Unavailable):
+            await self._roster.beat()
+        await self._loops.close()
+        await self._chores.close(_DRAIN_S)
+        if self._engine:
+            await self._engine.close()

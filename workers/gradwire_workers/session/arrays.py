@@ -1,0 +1,95 @@
+"""The arrays that a write works on: the session's own, and those that the request brought."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from gradwire import codec
+from gradwire.dtypes import DType, Tensor
+from gradwire_workers.backends import Array, Backend
+
+ByField = dict[str, dict[str, Tensor]]
+
+
+def state_name(slot: str, tensor: str) -> str:
+    return f"{slot}/{tensor}"
+
+
+class Arrays:
+    """A session's arrays on the device, by field and name.
+
+    `parameters` holds the masters and buffers, and `state` each slot of each tensor.
+    """
+
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
+        self._fields: defaultdict[str, dict[str, Array]] = defaultdict(dict)
+
+    def __getitem__(self, field: str) -> dict[str, Array]:
+        return self._fields[field]
+
+    def __iter__(self) -> Iterator[str]:
+        return (field for field, arrays in self._fields.items() if arrays)
+
+    def export(
+        self,
+        fields: codec.Fields,
+        chosen: Mapping[str, Mapping[str, Array]],
+        dtypes: Mapping[str, DType] | None = None,
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        """A body with copies of the `chosen` arrays, parameters in `dtypes`; and views of those copies."""
+        flat = {
+            name if field == "parameters" else codec.tagged(field, name): array
+            for field, arrays in chosen.items()
+            for name, array in arrays.items()
+        }
+        dtypes = dtypes or {}
+        body, views = codec.allocate(fields, {k: (dtypes.get(k, a.dtype), a.shape) for k, a in flat.items()})
+        self.backend.download(list(flat.values()), list(views.values()))
+        return body, views
+
+
+class Inputs:
+    """A body's tensors by field. Deciding and applying share one upload of them to the device."""
+
+    def __init__(self, backend: Backend, tensors: ByField) -> None:
+        self.backend = backend
+        self.tensors = tensors
+        self.altered = False  # if so, the log needs these tensors rather than the body that they came in
+        self._uploaded: dict[str, dict[str, Array]] = {}
+        self._rows: dict[str, Tensor] = {}
+
+    def __getitem__(self, field: str) -> dict[str, Tensor]:
+        return self.tensors.get(field, {})
+
+    def pack(self) -> Tensor:
+        fields = self.tensors.items()
+        return codec.pack({}, {codec.tagged(f, name): t for f, given in fields for name, t in given.items()})
+
+    def on_device(self, field: str, dtypes: Mapping[str, DType]) -> dict[str, Array]:
+        """All of a field, each tensor in its dtype, with the rows of a sparse gradient summed and sorted."""
+        if field not in self._uploaded:
+            given = self[field]
+            if field == "gradients" and self["rows"]:
+                given = given | {name: self._coalesce(name, dtypes[name]) for name in self["rows"]}
+            uploaded = self.backend.upload(list(given.values()), [dtypes[name] for name in given])
+            self._uploaded[field] = dict(zip(given, uploaded, strict=True))
+        return self._uploaded[field]
+
+    def rows(self, name: str) -> Tensor | None:
+        """The distinct rows that the request names of a tensor, in order; None if it is dense."""
+        if name not in self._rows and name in self["rows"]:
+            self._rows[name] = np.unique(self["rows"][name].astype(np.int64))
+        return self._rows.get(name)
+
+    def _coalesce(self, name: str, dtype: DType) -> Tensor:
+        indices = self["rows"][name].reshape(-1).astype(np.int64)
+        self._rows[name], first, places = np.unique(indices, return_index=True, return_inverse=True)
+        with np.errstate(all="ignore"):  # overflow is found and reported with the norm
+            gradient = self["gradients"][name].astype(dtype, copy=False)
+            summed: Tensor = gradient[first]
+            repeats = np.ones(len(indices), bool)
+            repeats[first] = False
+            np.add.at(summed, places[repeats], gradient[repeats])
+        return summed

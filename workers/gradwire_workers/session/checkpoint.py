@@ -1,0 +1,110 @@
+"""A whole session as one safetensors file. A fork is a checkpoint restored under changed settings."""
+
+from typing import Any, Literal
+
+from msgspec.structs import replace
+from pydantic import Field, model_validator
+
+from gradwire.dtypes import BY_NAME, FLOATS, is_float
+from gradwire.errors import Invalid
+from gradwire_workers.rules import Progress
+from gradwire_workers.schema import Model, quoted
+from gradwire_workers.session import checks, lifecycle, parameters
+from gradwire_workers.session.command import Reply
+from gradwire_workers.session.decision import Decision, Request
+from gradwire_workers.session.effects import Assign
+from gradwire_workers.session.policy import Policy
+from gradwire_workers.session.settings import Changes, Count, Settings
+from gradwire_workers.session.state import FORMAT, Session
+
+
+class TensorProgress(Model):
+    steps: Count = 0
+    memory: dict[str, float] = Field({}, description="Numbers that the rule carries from step to step.")
+
+
+class Checkpoint(Model):
+    """The metadata of a checkpoint. Untagged tensors are the parameters, and `@state/SLOT/NAME` the state."""
+
+    format: Literal[1]
+    settings: Settings
+    version: Count = 0
+    step: Count = 0
+    dtypes: dict[str, Literal["float16", "bfloat16"]] = Field(
+        {}, description="The 16-bit parameters. The file holds their float32 masters."
+    )
+    progress: dict[str, TensorProgress] = {}
+    schedule_memory: dict[str, float] = {}
+    changes: Changes | None = Field(None, description="Settings to change while restoring, as a fork does.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _is_checkpoint(cls, given: Any) -> Any:
+        if "format" not in given:
+            raise ValueError("this file is not a checkpoint; a model's own file is PUT to /parameters")
+        if isinstance(given["format"], int) and given["format"] > FORMAT:
+            raise ValueError(f"this checkpoint has format {given['format']}, which needs a newer gradwire")
+        return given
+
+
+def export(session: Session, request: Request[Any], _: dict[str, Any]) -> Reply:
+    fields = {
+        "format": FORMAT,
+        "settings": session.policy.settings.model_dump(mode="json"),
+        "version": session.version,
+        "step": session.step,
+        "dtypes": {name: t.dtype.name for name, t in session.tensors.items() if t.dtype != t.master},
+        "progress": {
+            name: {"steps": p.steps, "memory": dict(p.memory)} for name, p in session.progress.items()
+        },
+        "schedule_memory": session.schedule_memory,
+    }
+    arrays = request.arrays
+    return Reply(
+        200, {}, arrays.export(fields, {field: arrays[field] for field in ("parameters", "state")})[0]
+    )
+
+
+def restore(existing: Session | None, request: Request[Checkpoint]) -> Decision:
+    file, given, state = request.fields, request.inputs["parameters"], request.inputs["state"]
+    dtypes = {name: tensor.dtype for name, tensor in given.items()}
+    for name, dtype in file.dtypes.items():
+        if dtypes.get(name, BY_NAME["bool"]) != FLOATS["F32"]:
+            raise Invalid(f"dtypes names {quoted(name)}, which is not a float32 tensor of the file")
+        dtypes[name] = BY_NAME[dtype]
+    session = parameters.declare(lifecycle.begin(Policy(file.settings), request.now), request, dtypes)
+    for name in file.progress:
+        session.info("progress", name)
+    progress = {name: Progress(p.steps, tuple(p.memory.items())) for name, p in file.progress.items()}
+    session = replace(
+        session, version=file.version, step=file.step, progress=progress, schedule_memory=file.schedule_memory
+    )
+    for key, tensor in state.items():
+        slot, _, name = key.partition("/")
+        info = session.info("state", name)
+        if info.buffer or not is_float(tensor.dtype):
+            raise Invalid(f"state {quoted(key)} must be a float tensor, and belong to one that is optimized")
+        # A slot that the rule lacks now may have come with one step's overrides, such as momentum.
+        known = session.policy.rules[info.group].slots(info.shape).get(slot)
+        checks.fit_shape(request.inputs, "state", key, known.shape if known else info.shape)
+
+    decision = Decision(session, [Assign("parameters"), Assign("state")], status=201, history={})
+    if file.changes:
+        _fork(decision, request, session.policy.changed(file.changes, new_rule=True))
+    decision.session = parameters.accept(decision.session, request, add=False)
+    parameters.require_finite(decision.session, request, "state")
+    return lifecycle.settle_name(existing, request, decision)
+
+
+def _fork(decision: Decision, request: Request[Checkpoint], policy: Policy) -> None:
+    session, moved = lifecycle.reconfigured(decision.session, policy)
+    decision.session = replace(session, origin=lifecycle.begin(policy, request.now).origin)
+    if not moved:
+        return
+    progress = {name: session.progress[name] for name in session.progress.keys() - moved}
+    # With no state left, counting starts again: some presets take their bias correction from this count.
+    decision.session = replace(decision.session, progress=progress, step=session.step if progress else 0)
+    state = request.inputs["state"]
+    for key in [key for key in state if key.partition("/")[2] not in progress]:
+        del state[key]
+    request.inputs.altered = True

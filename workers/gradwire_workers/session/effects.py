@@ -1,0 +1,119 @@
+"""What a write does to the arrays. Live writes and replay both apply these; they are part of the log."""
+
+import zlib
+
+import msgspec
+import numpy as np
+
+from gradwire.dtypes import FLOATS, LARGEST, DType, Tensor
+from gradwire_workers.backends import Array, Update
+from gradwire_workers.rules import from_key
+from gradwire_workers.session.arrays import Arrays, Inputs, state_name
+from gradwire_workers.session.state import Session
+
+# Kernel work that an effect leaves to the caller, so that many sessions can share a launch.
+Pending = list[tuple[str, Update]]
+
+
+def stored_dtypes(session: Session, field: str, given: dict[str, Tensor]) -> dict[str, DType]:
+    if field in ("parameters", "gradients"):
+        return {name: session.tensors[name].master for name in given}
+    if field == "state":
+        return {name: session.tensors[name.partition("/")[2]].master for name in given}
+    return {name: tensor.dtype for name, tensor in given.items()}
+
+
+class Assign(msgspec.Struct, tag="assign", omit_defaults=True):
+    """Copies a field of the body into the same field of the arrays.
+
+    With `echo`, an element that is the master rounded to a dtype in which the client may have held it keeps
+    the master. `reply_code` is one more such dtype.
+    """
+
+    field: str
+    echo: bool = False
+    reply_code: str | None = None
+
+    def apply(self, session: Session, arrays: Arrays, inputs: Inputs) -> Pending:
+        stored, given = arrays[self.field], inputs[self.field]
+        for name, source in inputs.on_device(self.field, stored_dtypes(session, self.field, given)).items():
+            target = stored.get(name)
+            if target is None or target.shape != source.shape:
+                stored[name] = source.copy()
+                continue
+            if self.echo and target.dtype in LARGEST:
+                held = {session.tensors[name].dtype, given[name].dtype, FLOATS.get(self.reply_code or "")}
+                narrow = [d for d in LARGEST if d in held and d.itemsize < target.dtype.itemsize]
+                source = _keep_echoes(arrays, target, source, narrow)
+            target[...] = source
+        return []
+
+
+def _keep_echoes(arrays: Arrays, master: Array, posted: Array, dtypes: list[DType]) -> Array:
+    backend, result = arrays.backend, posted
+    for dtype in dtypes:
+        rounded = np.empty(master.shape, dtype)
+        backend.download([master], [rounded])
+        (widened,) = backend.upload([rounded], [master.dtype])
+        # JSON prints a narrow float as the shortest decimal of its float32, which float64 reads differently.
+        result = backend.xp.where(_single(posted, rounded.dtype) == widened, master, result)
+    return result
+
+
+def _single(posted: Array, narrow: DType) -> Array:
+    with np.errstate(over="ignore"):
+        return posted.astype(np.float32, copy=False) if narrow.itemsize < 4 else posted
+
+
+class Cohort(msgspec.Struct, array_like=True):
+    """Tensors that take the same update. The scalars are logged, so replay depends on no maths library."""
+
+    rule: str
+    scalars: tuple[float, ...]
+    names: list[str]
+
+
+class Step(msgspec.Struct, tag="step", omit_defaults=True):
+    """Applies the body's gradients. `scales` are the factors of norm clipping."""
+
+    cohorts: list[Cohort]
+    clip_value: float | None = None
+    scales: dict[str, float] = {}
+    noise_sigma: float = 0.0
+    noise_seed: tuple[int, ...] = ()
+
+    def apply(self, session: Session, arrays: Arrays, inputs: Inputs) -> Pending:
+        gradients = inputs.on_device("gradients", stored_dtypes(session, "gradients", inputs["gradients"]))
+        parameters, state, pending = arrays["parameters"], arrays["state"], []
+        for cohort in self.cohorts:
+            rule = from_key(cohort.rule)
+            for name in cohort.names:
+                parameter, slots = parameters[name], []
+                for slot_name, slot in rule.slots(parameter.shape).items():
+                    array = state.get(key := state_name(slot_name, name))
+                    if array is None or array.shape != slot.shape:
+                        array = state[key] = arrays.backend.full(slot.shape, slot.fill, parameter.dtype)
+                    slots.append(array)
+                update = Update(
+                    rule=rule,
+                    scalars=cohort.scalars,
+                    parameter=parameter,
+                    gradient=gradients[name],
+                    state=tuple(slots),
+                    limit=LARGEST[session.tensors[name].dtype],
+                    clip_value=self.clip_value,
+                    scale=self.scales.get(name),
+                    noise=self._noise(arrays, name, gradients[name]) if self.noise_sigma else None,
+                    rows=inputs.rows(name),
+                )
+                pending.append((name, update))
+        return pending
+
+    def _noise(self, arrays: Arrays, name: str, gradient: Array) -> Array:
+        # NumPy promises a fixed stream for RandomState, and not for Generator.
+        bits = np.random.PCG64([*self.noise_seed, zlib.crc32(name.encode()), zlib.adler32(name.encode())])
+        noise = np.asarray(np.random.RandomState(bits).normal(0, self.noise_sigma, gradient.shape))
+        return arrays.backend.upload([noise], [gradient.dtype])[0]
+
+
+Effect = Assign | Step

@@ -1,0 +1,87 @@
+"""A log entry: the change to a session's metadata, and the effects on its arrays."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+
+from gradwire.dtypes import Tensor
+from gradwire.errors import NotFinite
+from gradwire_workers.rules import from_key
+from gradwire_workers.schema import quoted
+from gradwire_workers.session.arrays import Arrays, Inputs, state_name
+from gradwire_workers.session.effects import Assign, Effect, Pending, Step
+from gradwire_workers.session.state import Session
+
+_TYPES = {field.name: field.type for field in msgspec.structs.fields(Session)}
+
+
+class Entry(msgspec.Struct, omit_defaults=True):
+    """`changes` replace fields of the session and `merges` add to its mappings.
+
+    The body's untagged tensors belong to `field`.
+    """
+
+    changes: dict[str, Any] = {}
+    merges: dict[str, dict[str, Any]] = {}
+    effects: list[Effect] = []
+    field: str = "parameters"
+
+    @classmethod
+    def between(cls, old: Session, new: Session, effects: list[Effect], field: str = "parameters") -> "Entry":
+        entry = cls({}, {}, effects, field)
+        for name in _TYPES:
+            before, after = getattr(old, name), getattr(new, name)
+            if after is before:
+                continue
+            if isinstance(after, dict) and before.keys() <= after.keys():
+                entry.merges[name] = {k: v for k, v in after.items() if before.get(k) is not v}
+            else:
+                entry.changes[name] = after
+        return entry
+
+    def after(self, session: Session) -> Session:
+        """The metadata that follows `session`, for an entry read from the log."""
+        changes = {name: msgspec.convert(value, _TYPES[name]) for name, value in self.changes.items()}
+        for name, value in self.merges.items():
+            changes[name] = getattr(session, name) | msgspec.convert(value, _TYPES[name])
+        return msgspec.structs.replace(session, **changes)
+
+
+def evolve(session: Session, effects: Sequence[Effect], arrays: Arrays, inputs: Inputs) -> Pending:
+    """Applies effects under the metadata that results from their write. The caller runs what is returned."""
+    return [work for effect in effects for work in effect.apply(session, arrays, inputs)]
+
+
+def require_finite(pending: Pending, finite: Sequence[bool]) -> None:
+    if not all(finite):
+        name = pending[list(finite).index(False)][0]
+        raise NotFinite(
+            f"this step would overflow tensor {quoted(name)} or its optimizer state, or make it NaN; "
+            "lower the rate or clip the gradient"
+        )
+
+
+def snapshot(session: Session, arrays: Arrays) -> tuple[Entry, Tensor]:
+    """The entry and body that make this session out of nothing."""
+    entry = Entry.between(Session(), session, [Assign(field) for field in arrays])
+    return entry, arrays.export({}, {field: arrays[field] for field in arrays})[0]
+
+
+def reproducible(effects: Sequence[Effect]) -> bool:
+    """Whether every backend would make the same bits from these effects."""
+    return all(from_key(c.rule).exact for e in effects if isinstance(e, Step) for c in e.cohorts)
+
+
+def results(
+    effects: Sequence[Effect], arrays: Arrays, inputs: Inputs, pending: Pending
+) -> tuple[list[Effect], Tensor]:
+    """Effects and a body that record what a step made, for one that is not reproducible."""
+    assigned = [effect.field for effect in effects if isinstance(effect, Assign)]
+    touched = {field: {name: arrays[field][name] for name in inputs[field]} for field in assigned}
+    for name, update in pending:
+        touched.setdefault("parameters", {})[name] = update.parameter
+        for slot, array in zip(update.rule.slots(update.parameter.shape), update.state, strict=True):
+            touched.setdefault("state", {})[state_name(slot, name)] = array
+    others = [effect for effect in effects if not isinstance(effect, Assign | Step)]
+    return [*others, *map(Assign, touched)], arrays.export({}, touched)[0]

@@ -1,0 +1,127 @@
+"""Creating, describing and reconfiguring a session."""
+
+import math
+import secrets
+from typing import Any
+
+import xxhash
+from msgspec.structs import replace
+
+from gradwire.errors import AlreadyExists, Invalid
+from gradwire_workers.rules import Rule
+from gradwire_workers.schema import quoted
+from gradwire_workers.session import parameters, requests, step
+from gradwire_workers.session.command import Reply
+from gradwire_workers.session.decision import Decision, Request
+from gradwire_workers.session.effects import Assign
+from gradwire_workers.session.policy import Policy
+from gradwire_workers.session.settings import Changes, Settings
+from gradwire_workers.session.state import Session
+
+
+def begin(policy: Policy, now: float) -> Session:
+    """An empty session. Its id starts with the time, by which the index knows an abandoned creation."""
+    session_id = f"{int(now):09x}{secrets.token_hex(8)}"
+    return Session(session_id, now, policy.text, xxhash.xxh3_128_hexdigest(policy.text.encode()))
+
+
+def settle_name(existing: Session | None, request: Request[Any], created: Decision) -> Decision:
+    """`created`, or whatever `if_exists` makes of it when the name is taken."""
+    choice, name, new = request.command.if_exists, quoted(request.command.session), created.session
+    if existing is None or choice == "replace":
+        return created
+    if choice == "error":
+        raise AlreadyExists(
+            f"session {name} exists, at version {existing.version}; pass if_exists=keep to go on with it, "
+            "or if_exists=replace to start afresh",
+            version=existing.version,
+        )
+    if new.origin != existing.origin and new.settings != existing.settings:
+        theirs, ours = existing.policy.settings, new.policy.settings
+        differing = [
+            field for field in Settings.model_fields if getattr(theirs, field) != getattr(ours, field)
+        ]
+        raise AlreadyExists(f"session {name} exists with other settings for {', '.join(differing)}")
+    for tensor, info in new.tensors.items():
+        kept = existing.tensors.get(tensor)
+        if kept is None or kept.shape != info.shape:
+            raise AlreadyExists(
+                f"session {name} exists without a tensor {quoted(tensor)} of shape {list(info.shape)}"
+            )
+    return Decision(existing)
+
+
+def create(existing: Session | None, request: Request[Settings]) -> Decision:
+    created = Decision(begin(Policy(request.fields), request.now), status=201)
+    if request.inputs["parameters"]:
+        created.session = parameters.accept(created.session, request, add=True)
+        created.effects, created.history = [Assign("parameters")], {}
+    return settle_name(existing, request, created)
+
+
+def reconfigured(session: Session, policy: Policy) -> tuple[Session, list[str]]:
+    """The session under another policy, and the tensors whose state no longer suits their rule."""
+    before, after = session.policy, replace(session, settings=policy.text)
+    if policy.settings.schedule != before.settings.schedule:
+        after = replace(after, schedule_memory={})
+    if policy.settings.groups or before.settings.groups or _kind(policy.rules[0]) != _kind(before.rules[0]):
+        after = parameters.regroup(after, session.tensors)
+    old, new = [*map(_kind, before.rules)], [*map(_kind, policy.rules)]
+    return after, [
+        n for n in session.progress if old[session.tensors[n].group] != new[after.tensors[n].group]
+    ]
+
+
+def _kind(rule: Rule) -> tuple[str, str | None]:
+    return rule.name, rule.settings().get("preset")
+
+
+def configure(session: Session, request: Request[Changes]) -> Decision:
+    after, moved = reconfigured(session, session.policy.changed(request.fields))
+    if moved:
+        raise Invalid(
+            f"groups: tensor {quoted(moved[0])} has state, so its rule cannot change; fork the session"
+        )
+    return Decision(after)
+
+
+def report(session: Session, request: Request[requests.Report]) -> Decision:
+    version = session.version if request.fields.version is None else request.fields.version
+    if version > session.version:
+        raise Invalid(f"version is {version}, but the session is only at version {session.version}")
+    metrics = request.fields.metrics
+    return Decision(step.observe(session, metrics), history={"version": version, "metrics": metrics})
+
+
+def summary(session: Session) -> dict[str, Any]:
+    """What a list shows of a session, apart from its counters."""
+    return {
+        "id": session.id,
+        "created": session.created,
+        "optimizer": session.policy.rules[0].name,
+        "parameter_count": sum(math.prod(info.shape) for info in session.tensors.values()),
+        "state_bytes": session.footprint(),
+    }
+
+
+def status(session: Session, request: Request[Any], fields: dict[str, Any]) -> Reply:
+    policy = session.policy
+    settings = policy.settings.model_dump(mode="json")
+    for group, rule in zip(settings["groups"], policy.rules[1:], strict=True):
+        group["optimizer"] = rule.settings()
+    tensors = {
+        name: {
+            "dtype": info.dtype.name,
+            "shape": info.shape,
+            "buffer": info.buffer,
+            "group": info.group - 1 if info.group else None,
+        }
+        for name, info in session.tensors.items()
+    }
+    described = {
+        "name": request.command.session,
+        **summary(session),
+        "settings": settings,
+        "tensors": tensors,
+    }
+    return Reply(200, described | fields)

@@ -1,0 +1,125 @@
+"""Settings resolved into one rule a tensor. No preset, group or pattern is seen past this module."""
+
+import fnmatch
+import re
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from functools import lru_cache
+from typing import Any
+
+from gradwire.errors import Invalid
+from gradwire_workers.rules import Rule, resolve, resolve_schedule
+from gradwire_workers.schema import quoted, suggestion
+from gradwire_workers.session.settings import Changes, Group, Settings
+
+
+class Matcher:
+    """Tensor names and shell patterns. A name matches itself even if it holds `*` or `[`."""
+
+    def __init__(self, patterns: Iterable[str]) -> None:
+        self._exact = dict.fromkeys(patterns)
+        self._wild = {p: re.compile(fnmatch.translate(p)) for p in self._exact if re.search(r"[*?\[]", p)}
+
+    def __call__(self, name: str) -> bool:
+        return name in self._exact or any(wild.match(name) for wild in self._wild.values())
+
+    def require_use(self, names: Collection[str], where: str) -> None:
+        for pattern in self._exact:
+            if pattern not in names and not (
+                pattern in self._wild and any(map(self._wild[pattern].match, names))
+            ):
+                raise Invalid(f"{where}: {quoted(pattern)} matches no tensor; {suggestion(pattern, names)}")
+
+
+matcher_of = lru_cache(256)(Matcher)
+
+
+def _one(value: Any) -> Any:
+    return value[0] if isinstance(value, list) and len(value) == 1 else value
+
+
+def _derive(base: Rule, given: Mapping[str, Any], where: str) -> tuple[Rule, bool]:
+    """`base` with overrides, or a rule of its own if `given` names another or another preset; and which."""
+    same = {"name": base.name, "preset": base.settings().get("preset")}
+    if all(str(_one(given[key])).lower() == same[key] for key in same if key in given):
+        overrides = {key: value for key, value in given.items() if key not in same}
+        return (base.changed(overrides, where) if overrides else base), True
+    return resolve({"name": base.name, **given}, where), False
+
+
+def _override(base: Rule, given: Mapping[str, Any], where: str) -> Rule:
+    rule, inherits = _derive(base, given, where)
+    if not inherits:
+        raise Invalid(
+            f"{where}: the rule and preset of running state cannot change; fork the session instead"
+        )
+    return rule
+
+
+class Policy:
+    """`rules[0]` is the session's own optimizer, and `rules[i + 1]` that of group i."""
+
+    def __init__(self, settings: Settings) -> None:
+        if "name" not in settings.optimizer:
+            raise Invalid('optimizer.name is required, as in {"optimizer": {"name": "adam"}}')
+        base = resolve(settings.optimizer)
+        self.rules, self._inherits, self._groups = [base], [True], []
+        for index, group in enumerate(settings.groups or ()):
+            rule, inherits = _derive(base, group.optimizer, f"groups.{index}.optimizer")
+            # A group keeps only its differences, so that it follows later changes to the rest.
+            own = {k: v for k, v in rule.settings().items() if k in group.optimizer or not inherits}
+            self._groups.append(group.model_copy(update={"optimizer": own}))
+            self.rules.append(rule)
+            self._inherits.append(inherits)
+        self.schedule = None if settings.schedule is None else resolve_schedule(settings.schedule)
+        resolved = {"optimizer": base.settings(), "groups": self._groups}
+        self.settings = settings.model_copy(
+            update={**resolved, "schedule": self.schedule.settings() if self.schedule else None}
+        )
+        self.text = self.settings.model_dump_json()
+        self.is_buffer = matcher_of(tuple(settings.buffers))
+        self._matchers = [Matcher(group.match) for group in self._groups]
+
+    def group_of(self, name: str) -> int:
+        return next((index for index, matches in enumerate(self._matchers, 1) if matches(name)), 0)
+
+    def require_matches(self, names: Collection[str]) -> None:
+        for index, matcher in enumerate(self._matchers):
+            matcher.require_use(names, f"groups.{index}.match")
+
+    def changed(self, changes: Changes, *, new_rule: bool = False) -> "Policy":
+        """This policy with the fields that `changes` sets. `optimizer` is merged, and the others replaced."""
+        given = {
+            name: getattr(changes, name) for name in changes.model_fields_set & set(Changes.model_fields)
+        }
+        base, overrides = self.rules[0], changes.optimizer
+        rule = (
+            _derive(base, overrides, "optimizer")[0] if new_rule else _override(base, overrides, "optimizer")
+        )
+        return Policy(self.settings.model_copy(update={**given, "optimizer": rule.settings()}))
+
+    def for_step(
+        self, group: int, k: int, optimizer: Mapping[str, Any], extra: Group | None
+    ) -> tuple[Rule, bool]:
+        """A group's rule for update k under a step's overrides, and whether those give the rate."""
+        rule = self.schedule.adjust(self.rules[group], k) if self.schedule else self.rules[group]
+        overrides: dict[str, Any] = {}
+        if optimizer and self._inherits[group]:
+            own = self._groups[group - 1].optimizer if group else {}
+            overrides = {key: value for key, value in optimizer.items() if key not in own}
+        if extra:
+            overrides |= extra.optimizer
+        if overrides:
+            rule = _override(rule, overrides, "groups.optimizer" if extra else "optimizer")
+        return rule, "lr" in overrides
+
+
+def step_matchers(groups: Sequence[Group], names: Collection[str]) -> list[Matcher]:
+    matchers = [matcher_of(tuple(group.match)) for group in groups]
+    for index, matcher in enumerate(matchers):
+        matcher.require_use(names, f"groups.{index}.match")
+    return matchers
+
+
+@lru_cache(4096)
+def policy_of(text: str) -> Policy:
+    return Policy(Settings.model_validate_json(text))

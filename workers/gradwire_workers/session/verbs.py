@@ -1,0 +1,121 @@
+"""Every kind of command: its fields, its tensors, how it is decided and how it is answered."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from gradwire import codec
+from gradwire.dtypes import Tensor
+from gradwire.errors import Invalid, NotFound, TooLarge
+from gradwire_workers.schema import Model, quoted, suggestion
+from gradwire_workers.session import checkpoint, lifecycle, parameters, requests, step
+from gradwire_workers.session.arrays import Arrays, Inputs
+from gradwire_workers.session.command import Command, Reply
+from gradwire_workers.session.decision import Decision, Request
+from gradwire_workers.session.settings import Changes, Settings
+from gradwire_workers.session.state import Session
+
+_REPLY_FIELDS = ("version", "step")
+
+
+def _counters(session: Session, request: Request[Any], fields: dict[str, Any]) -> Reply:
+    return Reply(200, fields)
+
+
+@dataclass(frozen=True, slots=True)
+class Verb:
+    """`tensors` are the fields that hold tensors. A verb with no `decide` is a read."""
+
+    fields: type[Model]
+    tensors: tuple[str, ...] = ()
+    decide: Callable[[Any, Request[Any]], Decision] | None = None
+    reply: Callable[[Session, Request[Any], dict[str, Any]], Reply] = _counters
+    creates: bool = False
+    needs_arrays: bool = True
+
+    @property
+    def untagged(self) -> str:
+        """The field of a binary body's untagged tensors."""
+        return "gradients" if self.fields is requests.Step else "parameters"
+
+
+VERBS = {
+    "step": Verb(requests.Step, ("gradients", "parameters", "rows"), step.decide, step.reply),
+    "create": Verb(
+        Settings, ("parameters",), lifecycle.create, lifecycle.status, creates=True, needs_arrays=False
+    ),
+    "restore": Verb(
+        checkpoint.Checkpoint,
+        ("parameters", "state"),
+        checkpoint.restore,
+        lifecycle.status,
+        creates=True,
+        needs_arrays=False,
+    ),
+    "configure": Verb(Changes, (), lifecycle.configure, lifecycle.status),
+    "set_parameters": Verb(requests.SetParameters, ("parameters",), parameters.set_parameters),
+    "report": Verb(requests.Report, (), lifecycle.report),
+    "status": Verb(requests.NoFields, reply=lifecycle.status, needs_arrays=False),
+    "read": Verb(requests.Read, ("rows",), reply=parameters.read),
+    "checkpoint": Verb(requests.NoFields, reply=checkpoint.export),
+    # The engine carries these two out itself: a deletion, and a look at whatever is `due`.
+    "delete": Verb(requests.NoFields),
+    "wake": Verb(requests.Wake),
+}
+
+
+def writes(command: Command) -> bool:
+    return VERBS[command.verb].decide is not None or command.verb == "delete"
+
+
+def missing(name: str) -> NotFound:
+    return NotFound(f"there is no session {quoted(name)}; create it with PUT /v1/sessions/NAME")
+
+
+def read_request(command: Command, body: Tensor | None, arrays: Arrays) -> Request[Any]:
+    verb = VERBS[command.verb]
+    fields: codec.Fields = {}
+    tensors: dict[str, dict[str, Tensor]] = {}
+    if body is not None:
+        if codec.header_size(body) > command.limits.header_bytes:
+            raise TooLarge(f"the safetensors header is past the limit of {command.limits.header_bytes} bytes")
+        fields, flat = codec.decode(body)
+        tensors = codec.by_field(flat, verb.untagged)
+    for field in tensors:
+        if field not in verb.tensors:
+            raise Invalid(
+                f"this request takes no tensors in {quoted(field)}; {suggestion(field, verb.tensors)}"
+            )
+    for field in verb.tensors:
+        if field in fields:
+            raise Invalid(f"in a binary body, {field} goes as tensors named @{field}/NAME, not as metadata")
+    if verb.fields in (Settings, requests.SetParameters):
+        # What GET returned can be PUT as it is.
+        fields = {name: value for name, value in fields.items() if name not in _REPLY_FIELDS}
+    parsed = verb.fields.parse(fields | command.fields, also_known=verb.tensors)
+    return Request(command, parsed, Inputs(arrays.backend, tensors), arrays, time.time())
+
+
+def decide(
+    session: Session | None, command: Command, body: Tensor | None, arrays: Arrays
+) -> tuple[Request[Any], Decision]:
+    """All validation and policy of a write. It changes nothing, and raises if the write is refused."""
+    request, judge = read_request(command, body, arrays), VERBS[command.verb].decide
+    assert judge
+    return request, judge(session, request)
+
+
+def answer(session: Session, request: Request[Any], outcome: dict[str, Any]) -> Reply:
+    fields = {"version": session.version, "step": session.step, **outcome}
+    return VERBS[request.command.verb].reply(session, request, fields)
+
+
+def due(session: Session, now: float) -> Command | None:
+    """A write that the session needs before it serves anyone, such as closing a round."""
+    return None
+
+
+def can_snapshot(session: Session) -> bool:
+    """False while the log holds bodies that a snapshot would only have to copy."""
+    return True

@@ -1,0 +1,1 @@
+"""Sessions in Redis: a snapshot plus a log each, and the scripts that alone may change them."""

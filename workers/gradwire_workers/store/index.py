@@ -1,0 +1,105 @@
+"""What can be told of sessions without a worker: their list, counters, history and deadlines.
+
+The list and the deadlines lie in another Cluster slot than the sessions, so they cannot change in a commit.
+An entry is written before the commit that needs it, and is checked against the session when it is read.
+"""
+
+import asyncio
+import json
+import time
+from typing import Any
+
+import msgspec
+
+from gradwire_workers.store import keys
+from gradwire_workers.store.link import Link
+
+_SCAN = 2000
+_ABANDONED_S = 600
+
+
+async def add(link: Link, name: str, session_id: str) -> None:
+    await link.commit(keys.FLEET, (b"ZADD", keys.SESSIONS, 0, f"{name}\0{session_id}"))
+
+
+async def remove(link: Link, name: str, session_id: str) -> None:
+    await link.read(keys.FLEET, (b"ZREM", keys.SESSIONS, f"{name}\0{session_id}"))
+
+
+async def page(link: Link, after: str, search: str, limit: int) -> tuple[list[dict[str, Any]], str | None]:
+    """Up to `limit` sessions whose names follow `after` and hold `search`, and the next page's cursor."""
+    found: list[dict[str, Any]] = []
+    start, wanted = f"({after}\1".encode(), search.casefold()
+    while len(found) <= limit:
+        count = _SCAN if search else limit + 1
+        (members,) = await link.read(
+            keys.FLEET, (b"ZRANGEBYLEX", keys.SESSIONS, start, b"+", b"LIMIT", 0, count)
+        )
+        if not members:
+            return found, None
+        matching = [m for m in members if wanted in m.partition(b"\0")[0].decode().casefold()]
+        taken = matching[: limit + 1 - len(found)]
+        found += filter(
+            None, await asyncio.gather(*(_describe(link, *m.decode().split("\0")) for m in taken))
+        )
+        start = b"(" + (taken if len(taken) < len(matching) else members)[-1]
+    return found[:limit], found[limit - 1]["name"]
+
+
+async def _describe(link: Link, name: str, session_id: str) -> dict[str, Any] | None:
+    prefix = keys.session(name)
+    call = (b"HMGET", prefix + keys.HEAD, b"id", b"summary", b"version", b"step", b"updated")
+    ((current, summary, version, step, updated),) = await link.read(prefix, call)
+    if current == session_id.encode():
+        counters = {"version": max(0, int(version)), "step": int(step), "updated": float(updated)}
+        return {"name": name, **json.loads(summary), **counters}
+    if int(session_id[:9], 16) < time.time() - _ABANDONED_S:
+        await remove(link, name, session_id)
+    return None
+
+
+async def version(link: Link, name: str) -> tuple[str, int] | None:
+    """The session's id and version, which is -1 until it has parameters."""
+    prefix = keys.session(name)
+    ((session_id, number),) = await link.read(prefix, (b"HMGET", prefix + keys.HEAD, b"id", b"version"))
+    return None if session_id is None else (session_id.decode(), int(number))
+
+
+async def history(
+    link: Link, name: str, after: int, limit: int
+) -> tuple[list[dict[str, Any]], int | None] | None:
+    """The records of up to `limit` versions above `after`, and the cursor for the next page."""
+    prefix = keys.session(name)
+    key = prefix + keys.HISTORY
+    exists, first = await link.commit(
+        prefix,
+        (b"EXISTS", prefix + keys.HEAD),
+        (b"ZRANGEBYSCORE", key, f"({after}", b"+inf", b"LIMIT", 0, limit + 1),
+    )
+    if not exists:
+        return None
+    records = [*map(msgspec.msgpack.decode, first)]
+    last = records[limit - 1]["version"] if len(records) > limit else None
+    if last is not None:
+        # A version's posted metrics are records of their own, and must not be split between pages.
+        (rest,) = await link.read(prefix, (b"ZRANGEBYSCORE", key, last, last))
+        records = [r for r in records if r["version"] < last] + [*map(msgspec.msgpack.decode, rest)]
+    merged: dict[int, dict[str, Any]] = {}
+    for record in sorted(records, key=lambda record: (record["version"], record["time"])):
+        earlier = merged.get(record["version"], {})
+        metrics = earlier.get("metrics", {}) | record.get("metrics", {})
+        merged[record["version"]] = record | earlier | {"metrics": metrics}
+    return list(merged.values()), last
+
+
+async def add_deadline(link: Link, name: str, at: float) -> None:
+    await link.commit(keys.FLEET, (b"ZADD", keys.DEADLINES, at, f"{name}\0{at!r}"))
+
+
+async def deadlines(link: Link, until: float) -> list[tuple[str, float]]:
+    (members,) = await link.read(keys.FLEET, (b"ZRANGEBYSCORE", keys.DEADLINES, 0, until, b"LIMIT", 0, 1000))
+    return [(name, float(at)) for name, at in (member.decode().split("\0") for member in members)]
+
+
+async def remove_deadline(link: Link, name: str, at: float) -> None:
+    await link.read(keys.FLEET, (b"ZREM", keys.DEADLINES, f"{name}\0{at!r}"))

@@ -1,0 +1,174 @@
+"""Reads and writes one session's snapshot and log."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from gradwire.errors import Damaged, Error, Unavailable
+from gradwire_workers.schema import quoted
+from gradwire_workers.session.entry import Entry
+from gradwire_workers.session.state import FORMAT
+from gradwire_workers.store import index, keys, scripts
+from gradwire_workers.store.blobs import Payload, Unreadable
+from gradwire_workers.store.link import Link
+from gradwire_workers.store.records import HEAD_LENGTH, Receipt, Record, decode_receipt, encode
+from gradwire_workers.store.script import Call
+
+RECEIPT_S = 15 * 60
+
+
+class HeadMoved(Exception):
+    """The session in Redis is no longer the one that this worker built on."""
+
+
+class Withdrawn(Unavailable):
+    """The dispatcher has given up this attempt, or passed the command to another worker."""
+
+    code = "withdrawn"
+
+
+class Ticket(NamedTuple):
+    """A dispatched write commits only while the ticket in Redis names its attempt."""
+
+    id: str
+    attempt: str
+
+
+@dataclass(slots=True)
+class Stored:
+    """A session as Redis holds it. `records` starts with the snapshot, if there is one."""
+
+    head: str
+    position: int
+    has_snapshot: bool
+    records: list[Record]
+    receipts: dict[str, Receipt]
+
+
+@dataclass(slots=True)
+class Write:
+    """A log entry that takes the session from head `base` to `head`. At position 1 it starts afresh."""
+
+    head: str
+    position: int
+    entry: Entry
+    fields: dict[str, Any]  # for the head's hash, where lists and long polls read them
+    key: str
+    receipt: Receipt
+    forget: list[str]
+    history: dict[str, Any] | None
+    base: str = ""
+    payload: Payload | None = None
+    ticket: Ticket | None = None
+
+
+def damaged(name: str, what: object) -> Damaged:
+    return Damaged(
+        f"session {quoted(name)} is damaged in Redis ({what}); delete it, and restore a checkpoint"
+    )
+
+
+async def load(link: Link, name: str) -> Stored | None:
+    prefix = keys.session(name)
+    head_key, log_key, receipts_key = prefix + keys.HEAD, prefix + keys.LOG, prefix + keys.RECEIPTS
+    # A full Redis refuses MULTI, and a script would copy the log; so read, then look whether it moved.
+    flat, log, receipts, again = await link.commit(
+        prefix,
+        (b"HGETALL", head_key),
+        (b"LRANGE", log_key, 0, -1),
+        (b"HGETALL", receipts_key),
+        (b"HMGET", head_key, b"head", b"trimmed"),
+    )
+    head = dict(zip(flat[::2], flat[1::2], strict=True))
+    if [head.get(b"head"), head.get(b"trimmed")] != again:
+        raise HeadMoved
+    if not head:
+        return None
+    if int(head[b"format"]) > FORMAT:
+        raise Error(f"session {quoted(name)} has format {int(head[b'format'])}, which needs a newer gradwire")
+    position, trimmed = int(head[b"position"]), int(head[b"trimmed"])
+    stored = [head.get(b"snapshot", b""), *log] if trimmed else log
+    if len(log) != position - trimmed or stored[-1][:HEAD_LENGTH] != head[b"head"]:
+        raise damaged(name, "its log does not reach its head")
+    try:
+        records = [*map(Record.load, stored)]
+    except Unreadable as error:
+        raise damaged(name, error) from None
+    known = zip(map(bytes.decode, receipts[::2]), map(decode_receipt, receipts[1::2]), strict=True)
+    by_age = dict(sorted(known, key=lambda item: item[1].time))
+    return Stored(head[b"head"].decode(), position, bool(trimmed), records, by_age)
+
+
+async def confirm(link: Link, name: str, head: str) -> None:
+    """Raises `HeadMoved` unless `head` is still the session's."""
+    prefix = keys.session(name)
+    if (await link.commit(prefix, (b"HGET", prefix + keys.HEAD, b"head"))) != [head.encode()]:
+        raise HeadMoved
+
+
+async def commit(link: Link, name: str, write: Write) -> None:
+    prefix, payload = keys.session(name), write.payload
+    fields = write.fields | {"format": FORMAT, "trimmed": 0} if write.position == 1 else write.fields
+    header = _header(write.head, write.position, payload, write.ticket)
+    header["base"], header["fields"] = write.base, [part for item in fields.items() for part in item]
+    if write.key:
+        header["key"] = write.key
+    if write.forget:
+        header["forget"] = write.forget
+    if write.history:
+        header["history"] = write.history["version"]
+    record = Record(write.entry, payload.blob if payload else None).dump(write.head)
+    call = scripts.COMMIT(prefix, encode(header), record, encode(write.receipt), encode(write.history))
+    await _judge(link, prefix, call, payload)
+
+
+async def install(link: Link, name: str, head: str, position: int, entry: Entry, payload: Payload) -> None:
+    """Makes a snapshot taken at `head` the session's, and frees the log up to there."""
+    prefix = keys.session(name)
+    record = Record(entry, await payload.stage()).dump(head)
+    await _judge(
+        link, prefix, scripts.INSTALL(prefix, encode(_header(head, position, payload)), record), payload
+    )
+
+
+async def delete(
+    link: Link, name: str, session_id: str | None, key: str, ticket: Ticket | None
+) -> bool | None:
+    """Whether there was such a session; None if `key` has deleted one before. It reads no state."""
+    prefix = keys.session(name)
+    calls = [(b"HGET", prefix + keys.HEAD, b"id"), (b"EXISTS", prefix + keys.DELETED + key)]
+    found, repeated = await link.commit(prefix, *calls)
+    if repeated:
+        return None
+    if found is None or session_id not in (None, found.decode()):
+        return False
+    header = _header("", 0, None, ticket) | {"id": found.decode(), "remember_s": RECEIPT_S}
+    await _judge(link, prefix, scripts.DELETE(prefix, encode(header | ({"key": key} if key else {}))), None)
+    await index.remove(link, name, found.decode())
+    return True
+
+
+def _header(
+    head: str, position: int, payload: Payload | None, ticket: Ticket | None = None
+) -> dict[str, Any]:
+    header: dict[str, Any] = {"head": head, "position": position, "chunks": 0}
+    if payload:
+        header["blob"], header["chunks"] = payload.blob.id, payload.blob.chunks
+    if ticket:
+        header["ticket"], header["attempt"] = ticket
+    return header
+
+
+async def _judge(link: Link, prefix: str, call: Call, payload: Payload | None) -> None:
+    if payload and (last_chunk := await payload.remainder()):
+        # In a transaction, so that Redis writes both to its file at once and syncs once.
+        verdict = (await link.commit(prefix, (b"MULTI",), *last_chunk, call, (b"EXEC",)))[-1][-1]
+    else:
+        (verdict,) = await link.commit(prefix, call)
+    if verdict == b"moved":
+        raise HeadMoved
+    if verdict == b"withdrawn":
+        raise Withdrawn("the command was passed to another worker")
+    if verdict == b"unstaged":
+        raise Unavailable("part of the upload expired or was evicted from Redis; send the request again")
+    if payload:
+        payload.adopted()

@@ -1,0 +1,120 @@
+"""One Redis server: pipelines on pooled connections, and group commit."""
+
+import asyncio
+import time
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from redis.asyncio.connection import AbstractConnection, Connection
+from redis.exceptions import RedisError, ResponseError
+
+from gradwire_workers.batcher import Batcher
+from gradwire_workers.store.address import Endpoint
+from gradwire_workers.store.script import Call, Script
+
+_TIMEOUT_S = 15.0
+_REPLICA_WAIT_MS = 2000
+_MOST_CONNECTIONS = 32
+_ROOM_CHECK_S = 1.0
+
+_SYNC = Script(
+    "redis.set_repl(redis.REPL_REPLICA) redis.call('SET', SYNC, 1) return redis.call('DEL', SYNC)",
+    when_full=True,
+)
+
+
+class TooFewReplicas(RedisError):
+    pass
+
+
+class Node:
+    """Nothing here retries: `Link` does, since the right server may be another one by then."""
+
+    def __init__(self, endpoint: Endpoint, options: dict[str, Any], replicas: int = 0) -> None:
+        self.replicas = replicas
+        self._options = {**options, **({"host": endpoint[0], "port": endpoint[1]} if endpoint[0] else {})}
+        self._kind: type[AbstractConnection] = self._options.pop("connection_class", Connection)
+        self._idle: list[AbstractConnection] = []
+        self._slots = asyncio.Semaphore(_MOST_CONNECTIONS)
+        # Two queues, so that heartbeats and mail never wait for replicas.
+        self.durable = Batcher(partial(self._pipeline, durable=True), most=256)
+        self.plain = Batcher(partial(self._pipeline, durable=False))
+        self._free_bytes, self._free_at = 0.0, 0.0
+
+    async def execute(self, calls: Sequence[Call], timeout_s: float = _TIMEOUT_S) -> list[Any]:
+        """The replies to calls made in one pipeline. A refused call's reply is its exception."""
+        connection = self._idle.pop() if self._idle else self._connect()
+        replies: list[Any] = []
+        try:
+            async with asyncio.timeout(timeout_s):
+                await connection.send_packed_command(connection.pack_commands(calls), check_health=False)
+                for _ in calls:
+                    try:
+                        replies.append(await connection.read_response())
+                    except ResponseError as error:
+                        replies.append(error.with_traceback(None))
+        except BaseException:
+            await connection.disconnect(nowait=True)
+            await self.close()  # the others have most likely died with it
+            raise
+        self._idle.append(connection)
+        return replies
+
+    async def alone(self, calls: Sequence[Call]) -> list[Any]:
+        """As `execute`, for bulky calls, of which only so many run at once."""
+        async with self._slots:
+            return await self.execute(calls)
+
+    async def ask(self, *call: Any, timeout_s: float = _TIMEOUT_S) -> Any:
+        (reply,) = await self.execute([call], timeout_s)
+        if isinstance(reply, Exception):
+            raise reply
+        return reply
+
+    async def info(self, *sections: str) -> dict[str, str]:
+        replies = [await self.ask("INFO", section) for section in sections]
+        return dict(line.split(":", 1) for line in b"".join(replies).decode().splitlines() if ":" in line)
+
+    async def load_scripts(self) -> None:
+        await self.execute([("SCRIPT", "LOAD", script.source) for script in Script.all])
+
+    async def has_room(self, spend_bytes: int, keep_bytes: int) -> bool:
+        """Whether `keep_bytes` stay free below `maxmemory`. It asks when its estimate is old or tight."""
+        self._free_bytes -= spend_bytes
+        if self._free_bytes < 2 * keep_bytes or time.monotonic() - self._free_at > _ROOM_CHECK_S:
+            self._free_at = time.monotonic()
+            info = await self.info("memory")
+            used = int(info["used_memory"]) - int(info.get("mem_not_counted_for_evict", 0))
+            self._free_bytes = (int(info["maxmemory"]) or float("inf")) - used
+        return self._free_bytes >= keep_bytes
+
+    async def close(self) -> None:
+        idle, self._idle = self._idle, []
+        for connection in idle:
+            await connection.disconnect(nowait=True)
+
+    def _connect(self) -> AbstractConnection:
+        fixed = {
+            "protocol": 2,
+            "socket_timeout": None,
+            "decode_responses": False,
+            "socket_read_size": 1 << 20,
+        }
+        return self._kind(**{"socket_connect_timeout": 2, **self._options, **fixed})
+
+    async def _pipeline(self, items: list[tuple[str, Sequence[Call]]], durable: bool) -> list[list[Any]]:
+        calls = [call for _, item in items for call in item]
+        wait = durable and self.replicas
+        if wait:
+            # WAIT covers only this connection's writes, so reads and repeats write something first.
+            calls += [_SYNC(items[0][0]), ("WAIT", self.replicas, _REPLICA_WAIT_MS)]
+        replies = await self.execute(calls)
+        if wait:
+            for reply in replies[-2:]:
+                if isinstance(reply, Exception):
+                    raise reply
+            if replies[-1] < self.replicas:
+                raise TooFewReplicas(f"{replies[-1]} of {self.replicas} replicas confirmed the write")
+        rest = iter(replies)
+        return [[next(rest) for _ in item] for _, item in items]

@@ -1,0 +1,51 @@
+"""The values that a session keeps in Redis, and their encoding."""
+
+import secrets
+from typing import Any
+
+import msgspec
+import xxhash
+
+from gradwire_workers.session.entry import Entry
+from gradwire_workers.store.blobs import Blob, Unreadable
+
+HEAD_LENGTH = 16
+
+encode = msgspec.msgpack.Encoder().encode
+
+
+def new_head() -> str:
+    """Random, because after a failover a count could name two different states."""
+    return secrets.token_hex(HEAD_LENGTH // 2)
+
+
+class Receipt(msgspec.Struct, array_like=True, gc=False):
+    """What is remembered of a write, to answer its repeats."""
+
+    sequence: int
+    digest: int
+    time: float
+    status: int
+    outcome: dict[str, Any]
+
+
+class Record(msgspec.Struct, array_like=True):
+    """A log entry or a snapshot, with the body that its effects read."""
+
+    entry: Entry
+    blob: Blob | None
+
+    def dump(self, head: str) -> bytes:
+        packed = encode(self)
+        return head.encode() + xxhash.xxh3_64_digest(packed) + packed
+
+    @staticmethod
+    def load(stored: bytes) -> "Record":
+        packed = memoryview(stored)[HEAD_LENGTH + 8 :]
+        if xxhash.xxh3_64_digest(packed) != stored[HEAD_LENGTH : HEAD_LENGTH + 8]:
+            raise Unreadable("a log record fails its checksum")
+        return _decode_record(packed)
+
+
+_decode_record = msgspec.msgpack.Decoder(Record).decode
+decode_receipt = msgspec.msgpack.Decoder(Receipt).decode

@@ -1,0 +1,38 @@
+"""Background tasks that are neither garbage-collected nor silent when they fail."""
+
+import asyncio
+import logging
+from collections.abc import Coroutine
+from typing import Any
+
+from gradwire.errors import Unavailable
+
+_log = logging.getLogger("gradwire.tasks")
+
+
+class Tasks:
+    def __init__(self) -> None:
+        self._running: set[asyncio.Task[None]] = set()
+
+    def start(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        task = asyncio.create_task(work)
+        self._running.add(task)
+        task.add_done_callback(self._finished)
+        return task
+
+    async def close(self, patience_s: float = 0.0) -> None:
+        """Gives the tasks, and any that they start, time to finish; then cancels the rest."""
+        end = asyncio.get_running_loop().time() + patience_s
+        while self._running and (left_s := end - asyncio.get_running_loop().time()) > 0:
+            await asyncio.wait(self._running, timeout=left_s)
+        for task in self._running:
+            task.cancel()
+        await asyncio.gather(*self._running, return_exceptions=True)
+
+    def _finished(self, task: asyncio.Task[None]) -> None:
+        self._running.discard(task)
+        error = None if task.cancelled() else task.exception()
+        if isinstance(error, Unavailable):
+            _log.warning("a background task gave up", extra={"why": error.detail})
+        elif error:
+            _log.error("a background task failed", exc_info=error)
