@@ -22,6 +22,7 @@ _log = logging.getLogger("gradwire.requests")
 class App:
     def __init__(self, config: Config, fleet: Fleet) -> None:
         self._config, self._fleet = config, fleet
+        self._gate = access.Gate(config)
         self._api = api = FastAPI(title="gradwire", docs_url=None, redoc_url=None, redirect_slashes=False)
         api.openapi = cache(openapi.document)  # type: ignore[method-assign]
         for operation in OPERATIONS:
@@ -43,7 +44,8 @@ class App:
         scope["gradwire.config"], scope["gradwire.fleet"] = self._config, self._fleet
         try:
             try:
-                await access.admit(scope, self._config)
+                if token := self._gate.admit(scope["path"], dict(scope["headers"])):
+                    await access.admit_participant(scope, token)
             except Error as error:
                 await responses.problem(error)(scope, receive, noting_status)
             else:

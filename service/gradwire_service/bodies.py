@@ -59,6 +59,11 @@ async def receive(
     return body
 
 
+async def fields(request: Request) -> codec.Fields:
+    """The body of a request that takes no tensors."""
+    return codec.decode((await receive(request, request.scope["gradwire.config"].limits, ())).data)[0]
+
+
 def _transcode(body: Body, tensor_fields: Collection[str]) -> None:
     document = json_reader.read(body.data, tensor_fields)
     body.data, body.flat = codec.pack(document.fields, document.tensors), document.flat

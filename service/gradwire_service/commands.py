@@ -13,7 +13,7 @@ from gradwire_workers.contract import VERBS, Command, Payload
 _LONGEST_KEY = 255
 
 
-def command_of(request: Request, verb: str, **options: Any) -> Command:
+def idempotency_of(request: Request) -> tuple[str, int]:
     headers = request.headers
     # The header is a quoted string by its draft standard, and a bare one by common use.
     key, sequence = headers.get("idempotency-key", "").strip('"'), headers.get("idempotency-sequence", "0")
@@ -21,14 +21,17 @@ def command_of(request: Request, verb: str, **options: Any) -> Command:
         raise Invalid(f"an Idempotency-Key has at most {_LONGEST_KEY} characters")
     if not (sequence.isascii() and sequence.isdecimal() and len(sequence) < 16):
         raise Invalid("Idempotency-Sequence must be a whole number of at most 15 digits")
+    return key, int(sequence)
+
+
+def command_of(request: Request, verb: str, **options: Any) -> Command:
     if not options and request.scope["query_string"]:
         query_of(request, NoQuery)
     return Command(
         verb,
         session_of(request),
-        key,
-        int(sequence),
-        minimal="return=minimal" in headers.get("prefer", ""),
+        *idempotency_of(request),
+        minimal="return=minimal" in request.headers.get("prefer", ""),
         client=request.scope.get("gradwire.client"),
         limits=config_of(request).limits.tensors,
         **options,

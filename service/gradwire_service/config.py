@@ -18,4 +18,5 @@ class Config:
     host: str = "127.0.0.1"
     port: int = 8750
     api_key: str | None = field(default=None, repr=False)
+    cors_origins: tuple[str, ...] = ()
     limits: Limits = field(default_factory=Limits)

@@ -85,6 +85,21 @@ class History(BaseModel):
     next: int | None = Field(description="Pass it as `after` for the next page.")
 
 
+class Token(BaseModel):
+    id: str
+    client: str
+    created: float
+    expires: float | None = Field(description="Seconds since 1970, or null for never.")
+
+
+class IssuedToken(Token):
+    token: str = Field(description="Send it as `Authorization: Bearer`. It cannot be shown again.")
+
+
+class Tokens(BaseModel):
+    tokens: list[Token]
+
+
 class Catalog(BaseModel):
     optimizers: list[dict[str, Any]]
     schedules: list[dict[str, Any]]
