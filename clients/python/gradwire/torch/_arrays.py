@@ -1,0 +1,36 @@
+"""Between torch tensors and the SDK's arrays, sharing memory where both are on the host."""
+
+import numpy as np
+import torch
+
+from gradwire.dtypes import FLOATS, Tensor
+from gradwire.errors import Invalid
+
+_BF16 = FLOATS["BF16"]
+
+
+def to_array(tensor: torch.Tensor) -> Tensor:
+    """A view of a CPU tensor, or a copy of any other. Complex numbers are pairs, as in torch's optimizers."""
+    try:
+        if tensor.dtype is torch.bfloat16:
+            return tensor.detach().view(torch.int16).numpy(force=True).view(_BF16)
+        if tensor.is_complex():
+            tensor = torch.view_as_real(tensor.resolve_conj())
+        return tensor.numpy(force=True)
+    except (TypeError, RuntimeError) as error:
+        kind = f"{type(tensor).__name__} of {tensor.dtype} on {tensor.device}"
+        raise Invalid(f"a {kind} cannot be sent: {error}") from None
+
+
+def to_tensor(array: Tensor, like: torch.Tensor) -> torch.Tensor:
+    """`array` as a CPU tensor, which is complex if `like` is."""
+    array = np.require(array, requirements="CAW")
+    if array.dtype == _BF16:
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    tensor = torch.from_numpy(array)
+    return torch.view_as_complex(tensor) if like.is_complex() else tensor
+
+
+def shape_of(tensor: torch.Tensor) -> tuple[int, ...]:
+    """The shape in which a tensor travels."""
+    return (*tensor.shape, 2) if tensor.is_complex() else tuple(tensor.shape)
