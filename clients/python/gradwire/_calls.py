@@ -87,7 +87,10 @@ class SessionCalls:
         return reply
 
     def _tensors(self, method: str, suffix: str, body: Body, **options: Any) -> Plan[Parameters]:
-        return Parameters.from_body((yield from self._call(method, suffix, body, **options)).body)
+        received = yield from self._call(method, suffix, body, **options)
+        if received.response.headers.get("Content-Type") == codec.MEDIA_TYPE:
+            return Parameters.from_body(received.body)
+        return Parameters.of(received.json(), {})  # a reply with no tensors is JSON
 
     def _step(
         self,
@@ -152,6 +155,49 @@ class SessionCalls:
     ) -> Plan[Parameters]:
         """The tensors in `names`, whole, and the given `rows` of others."""
         return self._tensors("POST", "/read", body({"names": names, "dtype": dtype}, rows=rows))
+
+    def _submit(
+        self,
+        *,
+        parameters: Tensors | None = None,
+        deltas: Tensors | None = None,
+        gradients: Tensors | None = None,
+        buffers: Tensors | None = None,
+        scales: Tensors | None = None,
+        block_size: int | None = None,
+        client: str | None = None,
+        base_version: int | None = None,
+        weight: float | None = None,
+        metrics: Mapping[str, Any] | None = None,
+        key: str | None = None,
+    ) -> Plan[Parameters]:
+        """Contributes one of `parameters`, `deltas` (new minus base) and `gradients` to a federated session.
+
+        Beside the last two, `buffers` go as values, and `scales` make int8 ones floats again. The result has
+        the `version`, with `received` and `quorum` in its `info`; in elastic mode it holds tensors too.
+        """
+        fields: Json = {"client": client, "base_version": base_version, "weight": weight}
+        fields |= {"metrics": metrics, "block_size": block_size}
+        request = body(fields, parameters, deltas=deltas, gradients=gradients, buffers=buffers, scales=scales)
+        return self._tensors("POST", "/updates", request, key=key)
+
+    def _steer(self, fields: Json, base_version: int | None, key: str | None) -> Plan[int]:
+        request = Body.of({**fields, "base_version": base_version})
+        return int((yield from self._json("POST", "/round", request, key=key))["version"])
+
+    def _close_round(self, *, base_version: int | None = None, key: str | None = None) -> Plan[int]:
+        """Closes the round with those who are in, and returns the version: the same if it overflowed."""
+        return self._steer({"action": "close"}, base_version, key)
+
+    def _abandon_round(self, *, base_version: int | None = None, key: str | None = None) -> Plan[int]:
+        """Drops the round's contributions. The version, which it returns, stays."""
+        return self._steer({"action": "abandon"}, base_version, key)
+
+    def _set_cohort(
+        self, clients: Sequence[str] | None, *, base_version: int | None = None, key: str | None = None
+    ) -> Plan[int]:
+        """Says who may contribute to the open round, and returns the version. None restores the setting."""
+        return self._steer({"cohort": clients}, base_version, key)
 
     def _status(self) -> Plan[Json]:
         """The version, step count, resolved settings, tensors and open round."""

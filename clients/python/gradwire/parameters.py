@@ -18,7 +18,10 @@ class Parameters(dict[str, Tensor]):
 
     @classmethod
     def from_body(cls, body: Tensor) -> "Parameters":
-        fields, tensors = codec.decode(body)
+        return cls.of(*codec.decode(body))
+
+    @classmethod
+    def of(cls, fields: dict[str, Any], tensors: dict[str, Tensor]) -> "Parameters":
         grouped = codec.by_field(tensors, "parameters")
         parameters = cls(grouped.get("parameters", {}))
         parameters.info, parameters.rows = fields, grouped.get("rows", {})

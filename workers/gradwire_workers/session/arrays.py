@@ -7,9 +7,12 @@ import numpy as np
 
 from gradwire import codec
 from gradwire.dtypes import DType, Tensor
-from gradwire_workers.backends import Array, Backend
+from gradwire_workers.backends import Array, Backend, Update
 
 ByField = dict[str, dict[str, Tensor]]
+Layouts = dict[str, dict[str, tuple[DType, tuple[int, ...]]]]
+# Kernel work that an effect leaves to the caller, so that many sessions can share a launch.
+Pending = list[tuple[str, Update]]
 
 
 def state_name(slot: str, tensor: str) -> str:
@@ -59,11 +62,23 @@ class Inputs:
         self.altered = False  # if so, the log needs these tensors rather than the body that they came in
         self._uploaded: dict[str, dict[str, Array]] = {}
         self._rows: dict[str, Tensor] = {}
+        self._body: Tensor | None = None
+
+    @classmethod
+    def allocate(cls, backend: Backend, layouts: Layouts) -> "Inputs":
+        """Tensors for the caller to fill. They lie in one body, so that logging them copies nothing."""
+        flat = {codec.tagged(f, name): slot for f, layout in layouts.items() for name, slot in layout.items()}
+        body, views = codec.allocate({}, flat)
+        inputs = cls(backend, codec.by_field(views, "parameters"))
+        inputs._body = body
+        return inputs
 
     def __getitem__(self, field: str) -> dict[str, Tensor]:
         return self.tensors.get(field, {})
 
     def pack(self) -> Tensor:
+        if self._body is not None:
+            return self._body
         fields = self.tensors.items()
         return codec.pack({}, {codec.tagged(f, name): t for f, given in fields for name, t in given.items()})
 

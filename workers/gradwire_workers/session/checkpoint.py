@@ -1,6 +1,7 @@
 """A whole session as one safetensors file. A fork is a checkpoint restored under changed settings."""
 
-from typing import Any, Literal
+from collections import Counter
+from typing import Annotated, Any, Literal
 
 from msgspec.structs import replace
 from pydantic import Field, model_validator
@@ -14,13 +15,18 @@ from gradwire_workers.session.command import Reply
 from gradwire_workers.session.decision import Decision, Request
 from gradwire_workers.session.effects import Assign
 from gradwire_workers.session.policy import Policy
-from gradwire_workers.session.settings import Changes, Count, Settings
-from gradwire_workers.session.state import FORMAT, Session
+from gradwire_workers.session.settings import Changes, Count, NotNegative, Settings
+from gradwire_workers.session.state import FORMAT, Round, Session
 
 
 class TensorProgress(Model):
     steps: Count = 0
     memory: dict[str, float] = Field({}, description="Numbers that the rule carries from step to step.")
+
+
+class Released(Model):
+    noise_multiplier: NotNegative
+    rounds: Annotated[int, Field(ge=1, lt=2**53)]
 
 
 class Checkpoint(Model):
@@ -35,6 +41,8 @@ class Checkpoint(Model):
     )
     progress: dict[str, TensorProgress] = {}
     schedule_memory: dict[str, float] = {}
+    privacy_spent: list[Released] = Field([], description="The federated rounds that shaped the parameters.")
+    rounds: Count = Field(0, description="Rounds that ended. The open one is never in a checkpoint.")
     changes: Changes | None = Field(None, description="Settings to change while restoring, as a fork does.")
 
     @model_validator(mode="before")
@@ -58,6 +66,8 @@ def export(session: Session, request: Request[Any], _: dict[str, Any]) -> Reply:
             name: {"steps": p.steps, "memory": dict(p.memory)} for name, p in session.progress.items()
         },
         "schedule_memory": session.schedule_memory,
+        "privacy_spent": [{"noise_multiplier": float(z), "rounds": n} for z, n in session.spent.items()],
+        "rounds": session.round.number - 1,
     }
     arrays = request.arrays
     return Reply(
@@ -79,6 +89,10 @@ def restore(existing: Session | None, request: Request[Checkpoint]) -> Decision:
     session = replace(
         session, version=file.version, step=file.step, progress=progress, schedule_memory=file.schedule_memory
     )
+    spent: Counter[str] = Counter()
+    for released in file.privacy_spent:
+        spent[repr(released.noise_multiplier)] += released.rounds
+    session = replace(session, spent=dict(spent), round=Round(file.rounds + 1))
     for key, tensor in state.items():
         slot, _, name = key.partition("/")
         info = session.info("state", name)
@@ -92,7 +106,7 @@ def restore(existing: Session | None, request: Request[Checkpoint]) -> Decision:
     if file.changes:
         _fork(decision, request, session.policy.changed(file.changes, new_rule=True))
     decision.session = parameters.accept(decision.session, request, add=False)
-    parameters.require_finite(decision.session, request, "state")
+    parameters.require_finite(decision.session, request.inputs, "state")
     return lifecycle.settle_name(existing, request, decision)
 
 

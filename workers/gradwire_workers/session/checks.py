@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from gradwire.dtypes import LARGEST, DType, Tensor, is_float
-from gradwire.errors import Invalid, NotFinite, Stale
+from gradwire.errors import Conflict, Invalid, NotFinite, Stale
 from gradwire_workers.backends import Array, Backend
 from gradwire_workers.schema import quoted
 from gradwire_workers.session.arrays import Inputs
@@ -23,6 +23,12 @@ def staleness(session: Session, base_version: int | None, allowed: float) -> int
             version=session.version,
         )
     return behind
+
+
+def require_no_round(session: Session) -> None:
+    """Refuses to move the model from under a round whose contributions all start from this version."""
+    if session.participants and session.federation().mode == "rounds":
+        raise Conflict("the open round has contributions to this version; close or abandon it first")
 
 
 def fit_shape(inputs: Inputs, field: str, name: str, shape: tuple[int, ...]) -> None:

@@ -39,3 +39,7 @@ class Decision:
     history: dict[str, Any] | None = None
     derived: Inputs | None = None
     deadline: float | None = None
+
+    def note(self, **facts: Any) -> None:
+        """Adds to the version's record in the history."""
+        self.history = (self.history or {}) | facts

@@ -8,11 +8,10 @@ import numpy as np
 from gradwire.dtypes import FLOATS, LARGEST, DType, Tensor
 from gradwire_workers.backends import Array, Update
 from gradwire_workers.rules import from_key
-from gradwire_workers.session.arrays import Arrays, Inputs, state_name
+from gradwire_workers.session import rounding
+from gradwire_workers.session.arrays import Arrays, Inputs, Pending, state_name
+from gradwire_workers.session.round_effects import Accumulate, Hold, KeepPulls, Release
 from gradwire_workers.session.state import Session
-
-# Kernel work that an effect leaves to the caller, so that many sessions can share a launch.
-Pending = list[tuple[str, Update]]
 
 
 def stored_dtypes(session: Session, field: str, given: dict[str, Tensor]) -> dict[str, DType]:
@@ -44,25 +43,9 @@ class Assign(msgspec.Struct, tag="assign", omit_defaults=True):
             if self.echo and target.dtype in LARGEST:
                 held = {session.tensors[name].dtype, given[name].dtype, FLOATS.get(self.reply_code or "")}
                 narrow = [d for d in LARGEST if d in held and d.itemsize < target.dtype.itemsize]
-                source = _keep_echoes(arrays, target, source, narrow)
+                source = rounding.keep_echoes(arrays.backend, target, source, narrow)
             target[...] = source
         return []
-
-
-def _keep_echoes(arrays: Arrays, master: Array, posted: Array, dtypes: list[DType]) -> Array:
-    backend, result = arrays.backend, posted
-    for dtype in dtypes:
-        rounded = np.empty(master.shape, dtype)
-        backend.download([master], [rounded])
-        (widened,) = backend.upload([rounded], [master.dtype])
-        # JSON prints a narrow float as the shortest decimal of its float32, which float64 reads differently.
-        result = backend.xp.where(_single(posted, rounded.dtype) == widened, master, result)
-    return result
-
-
-def _single(posted: Array, narrow: DType) -> Array:
-    with np.errstate(over="ignore"):
-        return posted.astype(np.float32, copy=False) if narrow.itemsize < 4 else posted
 
 
 class Cohort(msgspec.Struct, array_like=True):
@@ -116,4 +99,4 @@ class Step(msgspec.Struct, tag="step", omit_defaults=True):
         return arrays.backend.upload([noise], [gradient.dtype])[0]
 
 
-Effect = Assign | Step
+Effect = Assign | Step | Accumulate | Hold | KeepPulls | Release

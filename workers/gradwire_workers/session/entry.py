@@ -9,8 +9,9 @@ from gradwire.dtypes import Tensor
 from gradwire.errors import NotFinite
 from gradwire_workers.rules import from_key
 from gradwire_workers.schema import quoted
-from gradwire_workers.session.arrays import Arrays, Inputs, state_name
-from gradwire_workers.session.effects import Assign, Effect, Pending, Step
+from gradwire_workers.session.arrays import Arrays, Inputs, Pending, state_name
+from gradwire_workers.session.effects import Assign, Effect, Step
+from gradwire_workers.session.round_effects import KeepPulls
 from gradwire_workers.session.state import Session
 
 _TYPES = {field.name: field.type for field in msgspec.structs.fields(Session)}
@@ -83,5 +84,8 @@ def results(
         touched.setdefault("parameters", {})[name] = update.parameter
         for slot, array in zip(update.rule.slots(update.parameter.shape), update.state, strict=True):
             touched.setdefault("state", {})[state_name(slot, name)] = array
-    others = [effect for effect in effects if not isinstance(effect, Assign | Step)]
+    for effect in effects:
+        if isinstance(effect, KeepPulls):
+            touched["held"] = {key: arrays["held"][key] for key in effect.written(inputs)}
+    others = [effect for effect in effects if not isinstance(effect, Assign | Step | KeepPulls)]
     return [*others, *map(Assign, touched)], arrays.export({}, touched)[0]

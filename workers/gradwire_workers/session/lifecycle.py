@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from gradwire.errors import AlreadyExists, Invalid
 from gradwire_workers.rules import Rule
 from gradwire_workers.schema import quoted
-from gradwire_workers.session import parameters, requests, step
+from gradwire_workers.session import parameters, requests, rounds, step
 from gradwire_workers.session.command import Reply
 from gradwire_workers.session.decision import Decision, Request
 from gradwire_workers.session.effects import Assign
@@ -82,7 +82,7 @@ def configure(session: Session, request: Request[Changes]) -> Decision:
         raise Invalid(
             f"groups: tensor {quoted(moved[0])} has state, so its rule cannot change; fork the session"
         )
-    return Decision(after)
+    return rounds.reconfigure(session, after, request.now)
 
 
 def report(session: Session, request: Request[requests.Report]) -> Decision:
@@ -95,12 +95,14 @@ def report(session: Session, request: Request[requests.Report]) -> Decision:
 
 def summary(session: Session) -> dict[str, Any]:
     """What a list shows of a session, apart from its counters."""
+    federation = session.policy.settings.federation
     return {
         "id": session.id,
         "created": session.created,
         "optimizer": session.policy.rules[0].name,
         "parameter_count": sum(math.prod(info.shape) for info in session.tensors.values()),
         "state_bytes": session.footprint(),
+        "mode": federation.mode if federation else None,
     }
 
 
@@ -123,5 +125,6 @@ def status(session: Session, request: Request[Any], fields: dict[str, Any]) -> R
         **summary(session),
         "settings": settings,
         "tensors": tensors,
+        **rounds.describe(session),
     }
     return Reply(200, described | fields)

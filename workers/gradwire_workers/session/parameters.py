@@ -11,6 +11,7 @@ from gradwire.errors import Conflict, Invalid, NotFinite, TooLarge
 from gradwire_workers.backends import Array
 from gradwire_workers.schema import quoted
 from gradwire_workers.session import checks, requests
+from gradwire_workers.session.arrays import Inputs
 from gradwire_workers.session.command import Reply
 from gradwire_workers.session.decision import Decision, Request
 from gradwire_workers.session.effects import Assign, stored_dtypes
@@ -68,21 +69,24 @@ def accept(session: Session, request: Request[Any], *, add: bool) -> Session:
         info = session.info("parameters", name)
         checks.fit_shape(request.inputs, "parameters", name, info.shape)
         checks.require_range("parameters", name, tensor, info.dtype)
-    require_finite(session, request, "parameters")
+    require_finite(session, request.inputs, "parameters")
     return session
 
 
-def require_finite(session: Session, request: Request[Any], field: str) -> None:
-    given = request.inputs[field]
-    arrays = request.inputs.on_device(field, stored_dtypes(session, field, given))
-    checks.norms(request.inputs.backend, field, given, {n: a for n, a in arrays.items() if is_float(a.dtype)})
+def require_finite(session: Session, inputs: Inputs, field: str) -> None:
+    given = inputs[field]
+    arrays = inputs.on_device(field, stored_dtypes(session, field, given))
+    checks.norms(inputs.backend, field, given, {n: a for n, a in arrays.items() if is_float(a.dtype)})
 
 
 def set_parameters(session: Session, request: Request[requests.SetParameters]) -> Decision:
     if not request.inputs["parameters"]:
         raise Invalid("parameters is empty; send at least one tensor")
+    checks.require_no_round(session)
     checks.staleness(session, request.fields.base_version, 0)
     after = accept(session, request, add=request.fields.add)
+    if session.participants and after.tensors is not session.tensors:
+        raise Conflict("the open round has contributions; close or abandon it before adding tensors")
     return Decision(
         replace(after, version=session.version + bool(session.tensors)), [Assign("parameters")], history={}
     )

@@ -59,9 +59,9 @@ class Policy:
     """`rules[0]` is the session's own optimizer, and `rules[i + 1]` that of group i."""
 
     def __init__(self, settings: Settings) -> None:
-        if "name" not in settings.optimizer:
+        if "name" not in settings.optimizer and not settings.federation:
             raise Invalid('optimizer.name is required, as in {"optimizer": {"name": "adam"}}')
-        base = resolve(settings.optimizer)
+        base = resolve({"name": "fedavg", **settings.optimizer})
         self.rules, self._inherits, self._groups = [base], [True], []
         for index, group in enumerate(settings.groups or ()):
             rule, inherits = _derive(base, group.optimizer, f"groups.{index}.optimizer")
@@ -71,7 +71,8 @@ class Policy:
             self.rules.append(rule)
             self._inherits.append(inherits)
         self.schedule = None if settings.schedule is None else resolve_schedule(settings.schedule)
-        resolved = {"optimizer": base.settings(), "groups": self._groups}
+        federation = settings.federation.resolved() if settings.federation else None
+        resolved = {"optimizer": base.settings(), "groups": self._groups, "federation": federation}
         self.settings = settings.model_copy(
             update={**resolved, "schedule": self.schedule.settings() if self.schedule else None}
         )
@@ -87,10 +88,12 @@ class Policy:
             matcher.require_use(names, f"groups.{index}.match")
 
     def changed(self, changes: Changes, *, new_rule: bool = False) -> "Policy":
-        """This policy with the fields that `changes` sets. `optimizer` is merged, and the others replaced."""
+        """This policy under `changes`. `optimizer` and `federation` are merged, and the others replaced."""
         given = {
             name: getattr(changes, name) for name in changes.model_fields_set & set(Changes.model_fields)
         }
+        if self.settings.federation and changes.federation:
+            given["federation"] = self.settings.federation.merged(changes.federation)
         base, overrides = self.rules[0], changes.optimizer
         rule = (
             _derive(base, overrides, "optimizer")[0] if new_rule else _override(base, overrides, "optimizer")

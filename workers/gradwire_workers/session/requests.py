@@ -1,9 +1,10 @@
 """The fields of each request, apart from its tensors."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, model_validator
 
+from gradwire_workers.federation.settings import ClientName, Cohort
 from gradwire_workers.schema import Model
 from gradwire_workers.session.settings import Changes, Count, FloatName, Group
 
@@ -53,6 +54,34 @@ class Read(Model):
 class Report(Model):
     metrics: Metrics
     version: Count | None = Field(None, description="By default the current one.")
+
+
+class Contribution(Model):
+    client: ClientName | None = Field(None, description="Required, unless a participant's token names it.")
+    base_version: BaseVersion = None
+    weight: float = Field(1.0, gt=0, description="Its share in a mean, such as its number of examples.")
+    metrics: Metrics = {}
+    block_size: int = Field(
+        256, ge=1, le=1 << 16, description="How many elements of an int8 tensor share each of its `scales`."
+    )
+
+
+class Steer(Model):
+    """Either an `action` or a `cohort`."""
+
+    action: Literal["close", "abandon"] | None = None
+    cohort: Cohort | None = Field(None, description="Who may join this round. null restores the setting.")
+    base_version: Count | None = Field(None, description="Act only if the session is at this version.")
+
+    @model_validator(mode="after")
+    def _one_thing(self) -> Self:
+        if (self.action is None) != ("cohort" in self.model_fields_set):
+            raise ValueError('give either "action", which is "close" or "abandon", or "cohort"')
+        return self
+
+
+class Close(Model):
+    failure: str | None = None  # why the round could not close, so that it is abandoned instead
 
 
 class Fork(Changes):

@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
+from gradwire_workers.federation.settings import Federation
 from gradwire_workers.schema import Model
 
 Positive = Annotated[float, Field(gt=0)]
@@ -55,6 +56,7 @@ class Changes(Model):
     schedule: dict[str, Any] | None = Field(None, description="Multiplies each group's rate.")
     clip: Clip | None = None
     noise: Noise | None = None
+    federation: Federation | None = None
     max_staleness: Count = Field(0, description="How many versions a step's `base_version` may be behind.")
     staleness_exponent: Annotated[float, Field(ge=0, le=16)] = Field(
         0, description="A step that is s versions stale has its rate multiplied by (1 + s)^-exponent."
@@ -62,7 +64,7 @@ class Changes(Model):
 
 
 class Settings(Changes):
-    """All settings. Only `optimizer.name` is required."""
+    """All settings. Only `optimizer.name` is required, and in a federated session it is `fedavg` by default."""
 
     buffers: list[Pattern] = Field(_BUFFERS, description="Float tensors that are stored but never optimized.")
     dtype: FloatName = Field("float64", description="The dtype of tensors first given as JSON.")

@@ -5,13 +5,15 @@ import math
 import msgspec
 
 from gradwire.dtypes import BY_CODE, FLOATS, DType
-from gradwire.errors import Invalid
+from gradwire.errors import Conflict, Invalid
+from gradwire_workers.federation.settings import Federation
 from gradwire_workers.rules import Progress
 from gradwire_workers.schema import quoted, suggestion
 from gradwire_workers.session.policy import Policy, policy_of
 
 FORMAT = 1
 _TENSOR_OVERHEAD_BYTES = 512
+_KEPT_REPLY_BYTES = 64 << 20
 
 
 class TensorInfo(msgspec.Struct, frozen=True, array_like=True, gc=False):
@@ -30,6 +32,28 @@ class TensorInfo(msgspec.Struct, frozen=True, array_like=True, gc=False):
         return FLOATS["F32"] if self.code in ("F16", "BF16") else BY_CODE[self.code]
 
 
+class Participant(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    client: str
+    weight: float
+    staleness: int
+    metrics: dict[str, float]
+
+
+class Round(msgspec.Struct, frozen=True):
+    number: int = 1
+    opened: float = 0.0  # the time of its first contribution
+    unit: float = 0.0  # of `weight` and of the sums
+    weight: float = 0.0
+    closing: bool = False  # by hand
+
+
+class Abandoned(msgspec.Struct, frozen=True):
+    round: int
+    time: float
+    reason: str
+    participants: list[str]
+
+
 class Session(msgspec.Struct, frozen=True):
     """The names of these fields are part of the stored format."""
 
@@ -42,10 +66,29 @@ class Session(msgspec.Struct, frozen=True):
     tensors: dict[str, TensorInfo] = {}
     progress: dict[str, Progress] = {}
     schedule_memory: dict[str, float] = {}
+    # The open round is several fields, so that a contribution logs only what it changes.
+    round: Round = Round()
+    participants: dict[str, Participant] = {}  # in order of arrival
+    round_names: list[str] = []
+    cohort: list[str] | None = None
+    previous_clients: list[str] = []
+    abandoned: Abandoned | None = None  # the latest
+    spent: dict[str, int] = {}  # rounds, by noise multiplier
+    replies: dict[str, tuple[int, str]] = {}  # the version and client of each held elastic reply, by slot
 
     @property
     def policy(self) -> Policy:
         return policy_of(self.settings)
+
+    def federation(self) -> Federation:
+        if federation := self.policy.settings.federation:
+            return federation
+        raise Conflict('the session is not federated; give it settings such as {"federation": {"quorum": 2}}')
+
+    def kept_replies(self) -> int:
+        """How many elastic replies the session keeps for retries."""
+        fitting = _KEPT_REPLY_BYTES // max(1, self._model_bytes())
+        return self.federation().kept_replies or min(max(fitting, 16), 1000)
 
     def info(self, field: str, name: str) -> TensorInfo:
         """The tensor that `field` of a request names."""
@@ -62,4 +105,20 @@ class Session(msgspec.Struct, frozen=True):
             slots = {} if info.buffer else rules[info.group].slots(info.shape)
             elements = math.prod(info.shape) + sum(math.prod(slot.shape) for slot in slots.values())
             total += elements * info.master.itemsize + _TENSOR_OVERHEAD_BYTES
-        return total
+        return total + self._federation_bytes()
+
+    def _federation_bytes(self) -> int:
+        federation = self.policy.settings.federation
+        if federation is None or federation.mode == "async":
+            return 0
+        if federation.mode == "elastic":
+            return self.kept_replies() * self._model_bytes()
+        if federation.robust:
+            clients = federation.quorum or 0
+            distances = 32 * clients**2 if federation.least_clients > 1 else 0
+            return clients * self._model_bytes() + distances
+        return self._model_bytes(itemsize=8)
+
+    def _model_bytes(self, itemsize: int = 0) -> int:
+        sizes = (math.prod(t.shape) * (itemsize or t.master.itemsize) for t in self.tensors.values())
+        return sum(sizes) + len(self.tensors) * _TENSOR_OVERHEAD_BYTES

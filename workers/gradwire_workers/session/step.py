@@ -25,6 +25,7 @@ def decide(session: Session, request: Request[requests.Step]) -> Decision:
     fields, inputs = request.fields, request.inputs
     if not inputs["gradients"]:
         raise Invalid('gradients is empty; send at least one, as in {"gradients": {"w": [0.5, -1]}}')
+    checks.require_no_round(session)
     stale = checks.staleness(session, fields.base_version, session.policy.settings.max_staleness)
     if inputs["parameters"]:
         session = parameters.accept(session, request, add=False)
@@ -33,8 +34,8 @@ def decide(session: Session, request: Request[requests.Step]) -> Decision:
     if inputs["parameters"]:
         reply_code = CODES[BY_NAME[fields.dtype]] if fields.dtype else None
         decision.effects.insert(0, Assign("parameters", echo=True, reply_code=reply_code))
-    if stale and decision.history is not None:
-        decision.history["staleness"] = stale
+    if stale:
+        decision.note(staleness=stale)
     return decision
 
 

@@ -7,9 +7,9 @@ from typing import Any
 
 from gradwire import codec
 from gradwire.dtypes import Tensor
-from gradwire.errors import Invalid, NotFound, TooLarge
+from gradwire.errors import Error, Invalid, NotFound, TooLarge
 from gradwire_workers.schema import Model, quoted, suggestion
-from gradwire_workers.session import checkpoint, lifecycle, parameters, requests, step
+from gradwire_workers.session import checkpoint, contribution, lifecycle, parameters, requests, rounds, step, terms
 from gradwire_workers.session.arrays import Arrays, Inputs
 from gradwire_workers.session.command import Command, Reply
 from gradwire_workers.session.decision import Decision, Request
@@ -56,6 +56,11 @@ VERBS = {
     "configure": Verb(Changes, (), lifecycle.configure, lifecycle.status),
     "set_parameters": Verb(requests.SetParameters, ("parameters",), parameters.set_parameters),
     "report": Verb(requests.Report, (), lifecycle.report),
+    "contribute": Verb(
+        requests.Contribution, (*terms.FIELDS, "scales"), contribution.decide, contribution.reply
+    ),
+    "round": Verb(requests.Steer, (), rounds.steer),
+    "close": Verb(requests.Close, (), rounds.close),  # only ever `due`
     "status": Verb(requests.NoFields, reply=lifecycle.status, needs_arrays=False),
     "read": Verb(requests.Read, ("rows",), reply=parameters.read),
     "checkpoint": Verb(requests.NoFields, reply=checkpoint.export),
@@ -113,9 +118,22 @@ def answer(session: Session, request: Request[Any], outcome: dict[str, Any]) -> 
 
 def due(session: Session, now: float) -> Command | None:
     """A write that the session needs before it serves anyone, such as closing a round."""
-    return None
+    return Command("close", "") if session.participants and rounds.is_due(session, now) else None
+
+
+def instead(command: Command, error: Error) -> Command:
+    """The write to make when one that was `due` is refused, so that the session is never stuck."""
+    failure = f"its result could not be applied: {error.detail}"
+    return Command(command.verb, command.session, fields={"failure": failure})
+
+
+def scoped(command: Command, body: Tensor | None) -> Command:
+    """The command under the idempotency key that the session knows it by."""
+    if command.verb == "contribute" and command.key and body is not None:
+        return contribution.scoped(command, body)
+    return command
 
 
 def can_snapshot(session: Session) -> bool:
     """False while the log holds bodies that a snapshot would only have to copy."""
-    return True
+    return not (session.participants and session.federation().robust)

@@ -1,0 +1,34 @@
+"""Federated contributions, and steering the open round."""
+
+from fastapi import Request, Response
+from pydantic import Field
+
+from gradwire_service import commands, replies
+from gradwire_service.routing import route
+from gradwire_workers.contract import VERBS
+
+
+class Contributed(replies.Written):
+    received: int = Field(description="The contributions to its round, this one included.")
+    quorum: int | None = Field(description="How many close the round.")
+    ignored: list[str] = Field([], description="Under privacy: what was sent, and is not used.")
+    parameters: replies.Tensors = Field({}, description="In elastic mode: the client's next parameters.")
+
+
+@route("POST", "/v1/sessions/{name}/updates", {200: Contributed}, body=VERBS["contribute"])
+async def contribute(request: Request) -> Response:
+    """Contribute to a federated session
+
+    Send one of `parameters`, `deltas` and `gradients`. Once it is answered, the contribution is durable.
+    Then wait for the next version with `GET parameters?after=`.
+    """
+    return await commands.run(request, "contribute")
+
+
+@route("POST", "/v1/sessions/{name}/round", {200: replies.Written}, body=VERBS["round"])
+async def steer_round(request: Request) -> Response:
+    """Close or abandon the open round, or set its cohort
+
+    Abandoning drops the round's contributions and leaves the version as it is.
+    """
+    return await commands.run(request, "round")

@@ -1,0 +1,1 @@
+"""The settings and array mathematics of federation. It knows no rule, and nothing of sessions."""

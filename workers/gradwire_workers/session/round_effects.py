@@ -1,0 +1,90 @@
+"""What federation does to the arrays. Like the other effects, these are part of the log.
+
+`round` holds the open round's float64 sums, and the maxima of its integer buffers. `held` holds whole
+contributions, or the pulls that elastic replies were made from, as SLOT/NAME.
+"""
+
+from collections.abc import Iterator
+
+import msgspec
+import numpy as np
+
+from gradwire.dtypes import is_float
+from gradwire_workers.federation.sums import Term
+from gradwire_workers.session import terms
+from gradwire_workers.session.arrays import Arrays, Inputs, Pending, state_name
+from gradwire_workers.session.state import Session
+
+
+def _floats(session: Session, arrays: Arrays, inputs: Inputs, block_size: int) -> Iterator[tuple[str, Term]]:
+    """The float terms of a contribution. The others join their maxima on the way."""
+    maxima = arrays["round"]
+    for name, term in terms.of(session, arrays, inputs, block_size, session.round_names):
+        if is_float(session.tensors[name].dtype):
+            yield name, term
+        elif name in maxima:
+            arrays.backend.xp.maximum(maxima[name], term.value, out=maxima[name])
+        else:
+            maxima[name] = term.value.copy()
+
+
+class Accumulate(msgspec.Struct, tag="accumulate"):
+    """Multiplies the sums by `shrink`, then adds the contribution. `damping` spares its buffers."""
+
+    weight: float
+    damping: float
+    shrink: float
+    block_size: int
+
+    def apply(self, session: Session, arrays: Arrays, inputs: Inputs) -> Pending:
+        sums = arrays["round"]
+        for name, term in _floats(session, arrays, inputs, self.block_size):
+            factor = self.weight * (1.0 if session.tensors[name].buffer else self.damping)
+            if name not in sums:
+                sums[name] = arrays.backend.xp.empty(term.value.size, np.float64)
+                term.store(sums[name], factor)
+                continue
+            if self.shrink != 1:
+                Term(arrays.backend, sums[name]).store(sums[name], self.shrink)
+            term.add_to(sums[name], factor)
+        return []
+
+
+class Hold(msgspec.Struct, tag="hold"):
+    """Keeps the contribution whole, for a robust aggregator."""
+
+    slot: str
+    damping: float
+    block_size: int
+
+    def apply(self, session: Session, arrays: Arrays, inputs: Inputs) -> Pending:
+        for name, term in _floats(session, arrays, inputs, self.block_size):
+            info = session.tensors[name]
+            held = arrays.backend.xp.empty(term.value.size, info.master)
+            term.store(held, 1.0 if info.buffer else self.damping)
+            arrays["held"][state_name(self.slot, name)] = held
+        return []
+
+
+class KeepPulls(msgspec.Struct, tag="keep_pulls"):
+    """Keeps what an elastic step took from the model: its gradients, and the `pulls` of buffers."""
+
+    slot: str
+
+    def apply(self, session: Session, arrays: Arrays, inputs: Inputs) -> Pending:
+        for field in ("gradients", "pulls"):
+            for name, pull in terms.uploaded(session, inputs, field).items():
+                arrays["held"][state_name(self.slot, name)] = pull.copy()
+        return []
+
+    def written(self, inputs: Inputs) -> list[str]:
+        return [state_name(self.slot, name) for name in (*inputs["gradients"], *inputs["pulls"])]
+
+
+class Release(msgspec.Struct, tag="release"):
+    """Drops the sums and whatever is held."""
+
+    def apply(self, session: Session, arrays: Arrays, inputs: Inputs) -> Pending:
+        arrays["round"].clear()
+        arrays["held"].clear()
+        return []

@@ -1,0 +1,235 @@
+"""The open round: joining it, closing it, abandoning it and describing it."""
+
+import math
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from gradwire.errors import AlreadyContributed, Conflict, Invalid, NotFinite
+from gradwire_workers.federation import privacy
+from gradwire_workers.federation.settings import MOST_CLIENTS, Federation, Privacy
+from gradwire_workers.schema import quoted
+from gradwire_workers.session import aggregate, checks, requests, terms
+from gradwire_workers.session.decision import Decision, Request
+from gradwire_workers.session.round_effects import Accumulate, Hold, Release
+from gradwire_workers.session.state import Abandoned, Participant, Round, Session
+
+# What may change while a round has contributions: none of these touches what is already summed.
+_ADJUSTABLE = {"quorum", "min_clients", "deadline_s", "cohort", "max_staleness"}
+
+
+def _distinct(federation: Federation) -> bool:
+    """Whether a client counts once. Privacy and the robust aggregators both bound one client's influence."""
+    return federation.mode == "rounds" or federation.robust or federation.privacy is not None
+
+
+def _cohort(session: Session) -> list[str] | None:
+    return session.federation().cohort if session.cohort is None else session.cohort
+
+
+def _quorum(session: Session) -> int | None:
+    federation, cohort = session.federation(), _cohort(session)
+    if cohort and _distinct(federation):
+        return min(len(cohort), federation.quorum or MOST_CLIENTS)
+    return federation.quorum
+
+
+def _min_clients(federation: Federation) -> int:
+    return max(federation.min_clients or 1, federation.least_clients)
+
+
+def _deadline(session: Session) -> float | None:
+    deadline_s = session.federation().deadline_s
+    return session.round.opened + deadline_s if deadline_s and session.participants else None
+
+
+def is_due(session: Session, now: float) -> bool:
+    """Whether a round that has contributions must close."""
+    received, deadline = len(session.participants), _deadline(session)
+    if session.round.closing or received >= (_quorum(session) or MOST_CLIENTS):
+        return True
+    if deadline is None or now < deadline:
+        return False
+    return len({p.client for p in session.participants.values()}) >= _min_clients(session.federation())
+
+
+def alarm(session: Session, now: float) -> float | None:
+    """When the fleet must look at the session. A close that is due gets one too, in case of a crash."""
+    if not session.participants:
+        return None
+    return now if is_due(session, now) else _deadline(session)
+
+
+def admit(session: Session, client: str) -> None:
+    cohort = _cohort(session)
+    if cohort is not None and client not in cohort:
+        raise Conflict(f"client {quoted(client)} is not in this round's cohort", version=session.version)
+    if _distinct(session.federation()) and client in session.participants:
+        raise AlreadyContributed(
+            f"client {quoted(client)} has contributed to this round; wait for the next version",
+            version=session.version,
+        )
+
+
+def join(
+    session: Session, request: Request[requests.Contribution], participant: Participant, names: list[str]
+) -> Decision:
+    federation, block_size = session.federation(), request.fields.block_size
+    damping, slot = federation.damping(participant.staleness), str(len(session.participants))
+    outcome: dict[str, Any] = {"received": len(session.participants) + 1, "quorum": _quorum(session)}
+    if federation.privacy:
+        # These describe the client's data, and would leave with no noise.
+        unused = {
+            "buffers": any(session.tensors[name].buffer for name in names),
+            "metrics": participant.metrics,
+            "weight": participant.weight != 1,
+        }
+        outcome["ignored"] = [field for field, given in unused.items() if given]
+        participant = replace(participant, weight=1.0, metrics={})
+        names = [name for name in names if not session.tensors[name].buffer]
+        damping *= _clipping(session, request, federation.privacy, names)
+    if session.participants:
+        _require_names(names, session.round_names, "the round's other contributions hold")
+        before = session.round
+    else:
+        session = replace(session, round_names=names)
+        before = replace(session.round, opened=request.now)
+    # Weights are counted in a power of two near the largest, which rounds nothing and cannot overflow.
+    unit = max(before.unit, math.ldexp(0.5, math.frexp(participant.weight)[1]))
+    weight, shrink = participant.weight / unit, before.unit / unit
+    key = participant.client if _distinct(federation) else slot
+    after = replace(
+        session,
+        round=replace(before, unit=unit, weight=before.weight * shrink + weight),
+        participants=session.participants | {key: participant},
+    )
+    held, summed = Hold(slot, damping, block_size), Accumulate(weight, damping, shrink, block_size)
+    decision = Decision(after, [held if federation.robust else summed], outcome=outcome)
+    if not session.participants or is_due(after, request.now):
+        decision.deadline = alarm(after, request.now)
+    return decision
+
+
+def _clipping(
+    session: Session, request: Request[requests.Contribution], private: Privacy, names: list[str]
+) -> float:
+    # Which tensors a round moved would otherwise tell of whoever came first.
+    optimized = [name for name, info in session.tensors.items() if not info.buffer]
+    _require_names(names, optimized, "under privacy every contribution holds")
+    deltas = terms.of(session, request.arrays, request.inputs, request.fields.block_size, names)
+    norm = math.hypot(*sorted(term.norm() for _, term in deltas))
+    if not math.isfinite(norm):
+        raise NotFinite("this contribution is too large to clip: the square of its norm overflows")
+    return private.clip_norm / max(norm, private.clip_norm)
+
+
+def _require_names(names: list[str], expected: list[str], why: str) -> None:
+    if lacking := set(expected) - set(names):
+        raise Invalid(f"this contribution lacks {quoted(min(lacking))}, which {why}")
+    if extra := set(names) - set(expected):
+        raise Invalid(f"this contribution has {quoted(min(extra))}, which is not among the names that {why}")
+
+
+def steer(session: Session, request: Request[requests.Steer]) -> Decision:
+    fields, federation = request.fields, session.federation()
+    if not federation.gathers:
+        raise Conflict(f"a session in {federation.mode} mode has no rounds")
+    checks.staleness(session, fields.base_version, 0)
+    if fields.action == "abandon":
+        return _abandon(session, request.now, "abandoned by hand")
+    if fields.action == "close":
+        if len(session.participants) < federation.least_clients:
+            raise Conflict(
+                f"the round has {len(session.participants)} contribution(s), and needs at least "
+                f"{federation.least_clients} to close; wait, or abandon it"
+            )
+        after = replace(session, round=replace(session.round, closing=True))
+    else:
+        federation.check_cohort(fields.cohort, "cohort")
+        after = replace(session, cohort=fields.cohort and list(dict.fromkeys(fields.cohort)))
+        _require_members(after)
+    return Decision(after, deadline=alarm(after, request.now))
+
+
+def _require_members(session: Session) -> None:
+    cohort = _cohort(session)
+    if cohort is not None and (outside := {p.client for p in session.participants.values()} - set(cohort)):
+        raise Conflict(
+            f"client {quoted(min(outside))} has contributed, and the new cohort leaves it out; "
+            "include it, or abandon the round first"
+        )
+
+
+def close(session: Session, request: Request[requests.Close]) -> Decision:
+    if request.fields.failure is not None:
+        # That the noised result overflowed is itself a release.
+        if private := session.federation().privacy:
+            session = replace(session, spent=privacy.spend(session.spent, private))
+        return _abandon(session, request.now, request.fields.failure)
+    decision = aggregate.of_round(session, request.arrays)
+    decision.session = replace(_next(decision.session), cohort=None)
+    decision.effects.append(Release())
+    decision.note(round=session.round.number)
+    return decision
+
+
+def _abandon(session: Session, now: float, reason: str) -> Decision:
+    """The model and its version stay, so the same clients may contribute again, and so does the cohort."""
+    record = Abandoned(session.round.number, now, reason, _clients(session))
+    history = {"abandoned": [msgspec.to_builtins(record)]} if session.tensors else None
+    return Decision(replace(_next(session), abandoned=record), [Release()], history=history)
+
+
+def _next(session: Session) -> Session:
+    previous = _clients(session) or session.previous_clients
+    return replace(
+        session, round=Round(session.round.number + 1), participants={}, round_names=[], previous_clients=previous
+    )
+
+
+def _clients(session: Session) -> list[str]:
+    return list(dict.fromkeys(participant.client for participant in session.participants.values()))
+
+
+def reconfigure(before: Session, after: Session, now: float) -> Decision:
+    """A change of a running session's settings, if its open round and its clients' privacy allow it."""
+    old, new = before.policy.settings.federation, after.policy.settings.federation
+    if old is None or old == new:
+        return Decision(after)
+    if old.privacy and not (new and new.privacy):
+        raise Invalid("federation.privacy cannot be turned off in a running session; fork it instead")
+    if new is None or new.mode != old.mode:
+        if before.participants:
+            raise Conflict("the round has contributions; close or abandon it before changing the mode")
+        return Decision(replace(after, cohort=None, replies={}), [Release()])
+    changed = {name for name in Federation.model_fields if getattr(old, name) != getattr(new, name)}
+    if before.participants and (fixed := changed - _ADJUSTABLE):
+        raise Conflict(f"the round has contributions; close or abandon it before changing {min(fixed)}")
+    if len(after.replies) > after.kept_replies():
+        return Decision(replace(after, replies={}), [Release()])
+    new.check_cohort(after.cohort, "the round's cohort")
+    _require_members(after)
+    return Decision(after, deadline=alarm(after, now))
+
+
+def describe(session: Session) -> dict[str, Any]:
+    """The status's `round` and `privacy`."""
+    federation = session.policy.settings.federation
+    if federation is None or not federation.gathers:
+        return {"round": None, "privacy": None}
+    clients, cohort = _clients(session), _cohort(session)
+    described = {
+        "number": session.round.number,
+        "received": len(session.participants),
+        "quorum": _quorum(session),
+        "min_clients": _min_clients(federation),
+        "opened": session.round.opened if clients else None,
+        "deadline": _deadline(session),
+        "clients": clients,
+        "cohort": cohort,
+        "missing": sorted(set(session.previous_clients if cohort is None else cohort) - set(clients)),
+        "last_abandoned": msgspec.to_builtins(session.abandoned),
+    }
+    spent = privacy.describe(session.spent, federation.privacy) if federation.privacy else None
+    return {"round": described, "privacy": spent}

@@ -1,0 +1,54 @@
+"""A contribution's tensors as changes of the model. Deciding, applying and replaying read them alike."""
+
+from collections.abc import Collection, Iterator
+
+import numpy as np
+
+from gradwire.dtypes import LARGEST, DType, is_float
+from gradwire_workers.backends import Array
+from gradwire_workers.federation.sums import Term
+from gradwire_workers.session import rounding
+from gradwire_workers.session.arrays import Arrays, Inputs
+from gradwire_workers.session.state import Session
+
+KINDS = ("parameters", "deltas", "gradients")
+FIELDS = (*KINDS, "buffers")
+
+
+def uploaded(session: Session, inputs: Inputs, field: str) -> dict[str, Array]:
+    """A field's tensors on the device, in their masters' dtypes. Quantized ones stay as they are."""
+    quantized = () if field == "scales" else inputs["scales"]
+    dtypes: dict[str, DType] = {
+        name: np.dtype(np.int8) if name in quantized else session.tensors[name].master
+        for name in inputs[field]
+    }
+    return inputs.on_device(field, dtypes)
+
+
+def of(
+    session: Session, arrays: Arrays, inputs: Inputs, block_size: int, names: Collection[str]
+) -> Iterator[tuple[str, Term]]:
+    """The delta of each of `names` that is optimized, and the value of each that is a buffer."""
+    wanted, scales = set(names), uploaded(session, inputs, "scales")
+    for field in FIELDS:
+        for name, value in uploaded(session, inputs, field).items():
+            if name not in wanted:
+                continue
+            term = Term(arrays.backend, value.reshape(-1), sign=-1.0 if field == "gradients" else 1.0)
+            if name in scales:
+                term.scales, term.block_size = scales[name], block_size
+            if field == "parameters" and not session.tensors[name].buffer:
+                _compare(term, arrays, name, inputs[field][name].dtype, session.tensors[name].dtype)
+            yield name, term
+
+
+def _compare(term: Term, arrays: Arrays, name: str, sent: DType, served: DType) -> None:
+    """Gives a term the base that its client had, so that rounding is not mistaken for learning."""
+    master = term.base = arrays["parameters"][name].reshape(-1)
+    if is_float(sent) and sent.itemsize < master.dtype.itemsize:
+        # Beyond the narrow dtype's range the base would round to infinity.
+        base = master.clip(-LARGEST[sent], LARGEST[sent]) if LARGEST[sent] < LARGEST[served] else master
+        term.base = rounding.through(arrays.backend, base, sent)
+    elif served != master.dtype:
+        # This client may have read the master or its rounding. An element that it left alone shows which.
+        term.value = rounding.keep_echoes(arrays.backend, master, term.value, [served])
