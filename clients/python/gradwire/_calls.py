@@ -23,6 +23,7 @@ IfExists: TypeAlias = Literal["error", "keep", "replace"]
 FilePath: TypeAlias = str | os.PathLike[str]
 
 _POLL_S = 30.0
+_PIECE_BYTES = 1 << 20
 
 
 def body(fields: Mapping[str, Any], main: Tensors | None = None, **tagged: Tensors | None) -> Body:
@@ -57,13 +58,27 @@ class _File:
 
     def __iter__(self) -> Iterator[bytes]:
         with open(self.path, "rb") as file:
-            while piece := file.read(1 << 20):
+            while piece := file.read(_PIECE_BYTES):
                 yield piece
                 if self.progress:
                     self.progress(file.tell(), self.size)
 
     def body(self) -> Body:
         return Body(self, self.size)
+
+
+class _Reported:
+    """A body in memory, in slices, with its progress reported after each."""
+
+    def __init__(self, body: Body, progress: Progress) -> None:
+        self.body, self.progress = body, progress
+
+    def __iter__(self) -> Iterator[memoryview | bytes]:
+        sent = 0
+        for part in self.body.parts:
+            for start in range(0, len(part), _PIECE_BYTES):
+                yield (piece := part[start : start + _PIECE_BYTES])
+                self.progress(sent := sent + len(piece), self.body.size)
 
 
 class SessionCalls:
@@ -293,16 +308,17 @@ class ClientCalls(ABC, Generic[S]):
         parameters: Tensors | None = None,
         if_exists: IfExists = "error",
         key: str | None = None,
+        progress: Progress | None = None,
         **settings: Any,
     ) -> Plan[S]:
         """Creates a session from `optimizer` and the other settings.
 
         A name in use raises `AlreadyExists`, unless `if_exists` says to "keep" or "replace" that session.
         """
-        session = self.session(name)
-        yield from session._call(
-            "PUT", "", body(settings, parameters), query={"if_exists": if_exists}, key=key
-        )
+        session, request = self.session(name), body(settings, parameters)
+        if progress:
+            request = Body(_Reported(request, progress), request.size)
+        yield from session._call("PUT", "", request, query={"if_exists": if_exists}, key=key)
         return session
 
     def _restore(

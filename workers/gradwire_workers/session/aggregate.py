@@ -38,7 +38,9 @@ def step(session: Session, derived: Inputs, participants: Sequence[Participant])
         decision.effects.insert(0, Assign("parameters"))
     private = session.federation().privacy
     decision.session = replace(decision.session, spent=privacy.spend(session.spent, private))
-    decision.note(participants=[p.client for p in participants], staleness=[p.staleness for p in participants])
+    decision.note(
+        participants=[p.client for p in participants], staleness=[p.staleness for p in participants]
+    )
     if not private:
         decision.note(weights=[p.weight for p in participants])
     return decision

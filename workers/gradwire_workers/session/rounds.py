@@ -184,7 +184,11 @@ def _abandon(session: Session, now: float, reason: str) -> Decision:
 def _next(session: Session) -> Session:
     previous = _clients(session) or session.previous_clients
     return replace(
-        session, round=Round(session.round.number + 1), participants={}, round_names=[], previous_clients=previous
+        session,
+        round=Round(session.round.number + 1),
+        participants={},
+        round_names=[],
+        previous_clients=previous,
     )
 
 
@@ -227,6 +231,10 @@ def describe(session: Session) -> dict[str, Any]:
         "opened": session.round.opened if clients else None,
         "deadline": _deadline(session),
         "clients": clients,
+        "contributions": [
+            {"client": p.client, "weight": p.weight, "staleness": p.staleness}
+            for p in session.participants.values()
+        ],
         "cohort": cohort,
         "missing": sorted(set(session.previous_clients if cohort is None else cohort) - set(clients)),
         "last_abandoned": msgspec.to_builtins(session.abandoned),

@@ -64,7 +64,7 @@ class Changes(Model):
 
 
 class Settings(Changes):
-    """All settings. Only `optimizer.name` is required, and in a federated session it is `fedavg` by default."""
+    """All settings. Only `optimizer.name` is required, and not that in a federated session."""
 
     buffers: list[Pattern] = Field(_BUFFERS, description="Float tensors that are stored but never optimized.")
     dtype: FloatName = Field("float64", description="The dtype of tensors first given as JSON.")

@@ -6,6 +6,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from gradwire import codec
 from gradwire.dtypes import BY_NAME, CODES, is_float
 from gradwire.errors import Invalid
 from gradwire_workers.rules import Progress, Rule
@@ -41,7 +42,7 @@ def decide(session: Session, request: Request[requests.Step]) -> Decision:
 
 def reply(session: Session, request: Request[requests.Step], fields: dict[str, Any]) -> Reply:
     if request.command.minimal:
-        return Reply(200, fields)
+        return Reply(200, fields, codec.pack(fields, {}))
     return parameters.reply_with(session, request, fields, request.inputs["gradients"], request.fields.dtype)
 
 

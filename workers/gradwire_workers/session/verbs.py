@@ -9,7 +9,16 @@ from gradwire import codec
 from gradwire.dtypes import Tensor
 from gradwire.errors import Error, Invalid, NotFound, TooLarge
 from gradwire_workers.schema import Model, quoted, suggestion
-from gradwire_workers.session import checkpoint, contribution, lifecycle, parameters, requests, rounds, step, terms
+from gradwire_workers.session import (
+    checkpoint,
+    contribution,
+    lifecycle,
+    parameters,
+    requests,
+    rounds,
+    step,
+    terms,
+)
 from gradwire_workers.session.arrays import Arrays, Inputs
 from gradwire_workers.session.command import Command, Reply
 from gradwire_workers.session.decision import Decision, Request
