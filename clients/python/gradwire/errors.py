@@ -90,6 +90,10 @@ class AlreadyContributed(Conflict):
     code = "already_contributed"
 
 
+class NotInCohort(Conflict):
+    code = "not_in_cohort"
+
+
 class TooLarge(Error):
     status, code = 413, "too_large"
 
