@@ -1,0 +1,96 @@
+"""Runs faults under load and checks the history. The long version: `python -m tests.faults.run`."""
+
+import argparse
+import random
+import sys
+import tempfile
+import time
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+from gradwire_workers.store import keys
+from tests.faults import faults
+from tests.faults.checker import OK, REFUSED, UNKNOWN
+from tests.faults.rig import Rig
+from tests.faults.workload import INLINE, ONE_CHUNK, TWO_CHUNKS, Workload
+from tests.support import topologies
+from tests.support.processes import eventually
+
+# What a killed process leaves in Redis expires in five minutes, which is a long time to wait.
+_SHORT_LIVES = "store.blobs.STAGED_TTL_S=40 store.index.ABANDONED_S=40"
+
+
+def strike(rig, chosen, seed=0, load=None, writes=0, report=lambda fault, load: None):
+    """Runs the faults in turn, with `writes` spread between them. Returns the stopped workload."""
+    rng, load = random.Random(seed), load or Workload([api.port for api in rig.apis], seed)
+    with load:
+        load.progress()
+        for done, fault in enumerate(chosen, 1):
+            fault(rig, load, rng)
+            load.progress()
+            while load.acknowledged.total() < writes * done / len(chosen):
+                load.progress(1)
+            report(fault, load)
+    return load
+
+
+def delete_all(rig, load):
+    for name in load.sessions:
+        assert load.persist(random.Random(0), "DELETE", f"/v1/sessions/{name}")[0] == 204
+
+
+def leftovers(rig):
+    """The keys in Redis but for the heartbeats, and the workers that still hold any bytes."""
+    held = [name for name, worker in rig.live_workers().items() if worker["resident_bytes"]]
+    return [key for key in rig.redis.all_keys() if key != keys.FLEET + keys.WORKERS] + held
+
+
+def _long_run(deployment, fault_count, writes, seed):
+    kinds = [*faults.PROCESSES, *faults.CRASHES, *faults.NETWORK, *faults.REDIS]
+    kinds += faults.BY_DEPLOYMENT[deployment]
+    chosen = (kinds * fault_count)[:fault_count]
+    random.Random(seed).shuffle(chosen)
+
+    def report(fault, load):
+        print(f"{deployment}: {fault.__name__}, {load.acknowledged.total()} writes", file=sys.stderr)
+
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        getattr(topologies, deployment)(Path(folder) / "redis") as redis,
+        Rig(folder, redis, apis=1, servers=1, env={"FAULTS_CONSTANTS": _SHORT_LIVES}) as rig,
+    ):
+        lanes = [(INLINE, 40), (INLINE, 40), (ONE_CHUNK, 10), (TWO_CHUNKS, 1)]
+        load = Workload([api.port for api in rig.apis], seed, lanes, writers=12)
+        strike(rig, chosen, seed, load, writes, report)
+        problems = load.violations()
+        problems += [("logged", "", line) for line in rig.output().splitlines() if '"level": "error"' in line]
+        delete_all(rig, load)
+        try:
+            eventually(lambda: not leftovers(rig), 120)
+        except AssertionError:
+            problems += [("left over", "", item) for item in leftovers(rig)]
+    outcomes = Counter(call.outcome for call in load.calls if call.write is not None)
+    reads = sum(call.write is None and call.outcome == OK for call in load.calls)
+    row = [deployment, len(chosen), outcomes[OK], outcomes[REFUSED], outcomes[UNKNOWN], reads, len(problems)]
+    print("|", " | ".join(map(str, row)), "|", *problems[:20], flush=True)
+    return problems
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--faults", type=int, default=210)
+    parser.add_argument("--writes", type=int, default=102_000)
+    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--on", nargs="+", choices=faults.BY_DEPLOYMENT, default=[*faults.BY_DEPLOYMENT])
+    given, started = parser.parse_args(), time.monotonic()
+    share = (-(-given.faults // len(given.on)), given.writes / len(given.on), given.seed)
+    print("| Redis | Faults | Writes acknowledged | Refused | Unanswered | Reads | Violations |", flush=True)
+    with ProcessPoolExecutor(len(given.on)) as pool:
+        runs = [pool.submit(_long_run, deployment, *share) for deployment in given.on]
+    print(f"{time.monotonic() - started:.0f} s")
+    sys.exit(any(run.result() for run in runs))
+
+
+if __name__ == "__main__":
+    main()
