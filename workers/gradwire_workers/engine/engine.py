@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 import xxhash
 
-from gradwire.errors import Conflict, Error, KeyReused, NoRoom, Unavailable
+from gradwire.errors import Conflict, Error, Invalid, KeyReused, NoRoom, Unavailable
 from gradwire_workers.backends import Backend
 from gradwire_workers.engine import loader
 from gradwire_workers.engine.cache import Cache
@@ -41,6 +41,7 @@ class Engine:
     async def submit(
         self, command: Command, payload: Payload | None = None, ticket: Ticket | None = None
     ) -> Reply:
+        command = verbs.scoped(command, payload.data if payload else None)
         name = command.session
         await self._turns.take(name)
         try:
@@ -159,7 +160,17 @@ class Engine:
         """Makes the writes that the session's own state calls for."""
         while command := verbs.due(resident.session, max(at, time.time())):
             command.session = name
-            await self._writer.write(resident, command, None, 0, None)
+            try:
+                await self._writer.write(resident, command, None, 0, None)
+            except Invalid as error:
+                # The attempt may have spoiled the arrays, so what replaces it starts from Redis.
+                self._cache.drop(name)
+                fresh = await loader.load(self._link, self._compute, self._cache, name, True)
+                if fresh and fresh.head == resident.head:
+                    await self._writer.write(fresh, verbs.instead(command, error), None, 0, None)
+                raise HeadMoved from None
+            if resident.snapshot_due(0):  # now, before the next round's first contribution forbids it
+                await self._snapshots.take(name, resident)
 
     async def _delete(self, command: Command, ticket: Ticket | None) -> Reply:
         self._cache.drop(command.session)

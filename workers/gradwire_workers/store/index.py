@@ -89,6 +89,8 @@ async def history(
         earlier = merged.get(record["version"], {})
         metrics = earlier.get("metrics", {}) | record.get("metrics", {})
         merged[record["version"]] = record | earlier | {"metrics": metrics}
+        if "abandoned" in earlier and "abandoned" in record:  # several rounds can end at one version
+            merged[record["version"]]["abandoned"] = earlier["abandoned"] + record["abandoned"]
     return list(merged.values()), last
 
 
