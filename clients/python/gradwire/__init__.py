@@ -1,5 +1,6 @@
 """The SDK of gradwire: durable optimizer sessions over HTTP."""
 
+from gradwire._local import LocalClient, local
 from gradwire.client import AsyncClient, AsyncSession, Client, Session
 from gradwire.errors import (
     AlreadyContributed,
@@ -14,6 +15,7 @@ from gradwire.errors import (
     NoRoom,
     NotFinite,
     NotFound,
+    NotInCohort,
     Overloaded,
     Stale,
     TooLarge,
@@ -37,10 +39,12 @@ __all__ = [
     "Forbidden",
     "Invalid",
     "KeyReused",
+    "LocalClient",
     "MethodNotAllowed",
     "NoRoom",
     "NotFinite",
     "NotFound",
+    "NotInCohort",
     "Overloaded",
     "Parameters",
     "Session",
@@ -51,4 +55,5 @@ __all__ = [
     "Unavailable",
     "Unreadable",
     "UnsupportedMediaType",
+    "local",
 ]

@@ -1,0 +1,118 @@
+"""`gradwire demo`: something to watch on a new server's dashboard."""
+
+import asyncio
+import itertools
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Annotated, Any
+from urllib.parse import urlencode
+
+import numpy as np
+import typer
+
+from gradwire.cli import output
+from gradwire.cli.options import Url
+from gradwire.cli.spirals import Spirals, first_model
+from gradwire.client import AsyncClient, AsyncSession
+from gradwire.dtypes import Tensor
+from gradwire.errors import Stale
+
+_STEPS, _ROUNDS, _LOCAL_STEPS = 300, 20, 20
+_RACE: dict[str, dict[str, Any]] = {
+    "adagrad": {"optimizer": {"name": "adagrad", "lr": 0.1}},
+    "adam": {"optimizer": {"name": "adam", "lr": 0.06}, "schedule": {"name": "cosine", "steps": 400}},
+    "lion": {"optimizer": {"name": "lion", "lr": 0.01}, "schedule": {"name": "cosine", "steps": 400}},
+    "momentum": {"optimizer": {"name": "sgd", "lr": 0.15, "momentum": 0.9}},
+    "rmsprop": {"optimizer": {"name": "rmsprop", "lr": 0.004}},
+    "sgd": {"optimizer": {"name": "sgd", "lr": 0.2}},
+}
+# Each client's training time, as a share of a round.
+_STRAGGLER = "straggler"
+_CLIENTS = {"east": 0.1, "north": 0.2, "south": 0.35, "west": 0.5, _STRAGGLER: 0.85}
+
+
+def demo(
+    seconds: Annotated[
+        float, typer.Option(min=0, max=3600, help="How long to take; it pauses so that you can watch.")
+    ] = 40,
+    url: Url = None,
+) -> None:
+    """Train a small network with several optimizers and by federation, to watch on the dashboard."""
+    asyncio.run(_demo(url, seconds))
+
+
+async def _demo(url: str | None, seconds: float) -> None:
+    rng = np.random.default_rng(0)
+    model, data = first_model(rng), Spirals.draw(600, rng)
+    round_s = max(seconds / _ROUNDS, 0.05)
+    federation = {"cohort": list(_CLIENTS), "min_clients": len(_CLIENTS) - 1, "deadline_s": round_s}
+    async with AsyncClient(url) as client:
+        prefix = await _unused_prefix(client)
+        *racers, shared = sessions = [
+            await client.create(prefix + name, parameters=model, **settings)
+            for name, settings in {**_RACE, "federated": {"federation": federation}}.items()
+        ]
+        print(f"Watch the optimizers at  {client.url}/")
+        print(f"and the federated run at {client.url}/#{urlencode({'session': shared.name})}", flush=True)
+        shards = [Spirals.draw(int(rng.integers(100, 300)), rng, rng.dirichlet([3, 3, 3])) for _ in _CLIENTS]
+        await asyncio.gather(
+            *(_race(session, data, seconds) for session in racers),
+            *(_take_part(shared, name, shard, round_s) for name, shard in zip(_CLIENTS, shards, strict=True)),
+            _evaluate(shared, data),
+        )
+        results = [data.evaluate(await session.parameters())[0] for session in sessions]
+    print()
+    output.table(
+        ["SESSION", "LOSS", "ACCURACY"],
+        (
+            [s.name, round(r["loss"], 4), f"{r['accuracy']:.1%}"]
+            for s, r in zip(sessions, results, strict=True)
+        ),
+    )
+
+
+async def _unused_prefix(client: AsyncClient) -> str:
+    """Each run makes new sessions, so that none is ever overwritten."""
+    taken = [session["name"] for session in await client.sessions(search="demo-")]
+    prefixes = (f"demo-{run}-" for run in itertools.count(1))
+    return next(prefix for prefix in prefixes if not any(name.startswith(prefix) for name in taken))
+
+
+async def _race(session: AsyncSession, data: Spirals, seconds: float) -> None:
+    model, start = await session.parameters(), time.monotonic()
+    for step in range(1, _STEPS + 1):
+        metrics, gradients = data.evaluate(model)
+        model = await session.step(gradients, metrics=metrics)
+        await asyncio.sleep(start + seconds * step / _STEPS - time.monotonic())
+
+
+async def _take_part(session: AsyncSession, name: str, shard: Spirals, round_s: float) -> None:
+    base = await session.parameters()
+    while base.version < _ROUNDS:
+        # The straggler is slow at best, and misses two rounds in three; the deadline closes those.
+        if name != _STRAGGLER or base.version % 3 == 0:
+            trained = _train(base, shard)
+            await asyncio.sleep(_CLIENTS[name] * round_s)
+            with suppress(Stale):
+                await session.submit(
+                    parameters=trained, client=name, base_version=base.version, weight=len(shard.labels)
+                )
+        base = await session.parameters(after=base.version)
+
+
+def _train(model: Mapping[str, Tensor], shard: Spirals) -> Mapping[str, Tensor]:
+    for _ in range(_LOCAL_STEPS):
+        gradients = shard.evaluate(model)[1]
+        model = {name: tensor - 0.5 * gradients[name] for name, tensor in model.items()}
+    return model
+
+
+async def _evaluate(session: AsyncSession, data: Spirals) -> None:
+    version = -1
+    with output.counting("round") as progress:
+        while version < _ROUNDS:
+            model = await session.parameters(after=version)
+            version = model.version
+            await session.report(data.evaluate(model)[0], version=version)
+            progress(version, _ROUNDS)

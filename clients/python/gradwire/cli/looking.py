@@ -1,0 +1,135 @@
+"""The commands that only read."""
+
+import csv
+import json
+import sys
+import time
+from typing import Annotated, Any
+
+import typer
+
+from gradwire.cli import output
+from gradwire.cli.options import AsJson, Name, Url
+from gradwire.client import Client
+
+_FIRST_COLUMNS = ("version", "step", "time", "lr", "gradient_norm")
+_FORMULA_STARTS = ("=", "+", "-", "@")
+
+
+def ls(
+    search: Annotated[str | None, typer.Argument(help="List only names that hold this.")] = None,
+    as_json: AsJson = False,
+    url: Url = None,
+) -> None:
+    """List sessions."""
+    with Client(url) as client:
+        sessions = client.sessions(search=search)
+    if as_json:
+        output.as_json(sessions)
+    elif not sessions:
+        output.note(f"no name holds {search!r}" if search else "no sessions yet; try `gradwire demo`")
+    else:
+        output.table(
+            ["NAME", "OPTIMIZER", "FEDERATION", "VERSION", "PARAMETERS", "SIZE", "UPDATED"],
+            (
+                [
+                    *(s.get(key) for key in ("name", "optimizer", "mode", "version", "parameter_count")),
+                    output.size(s["state_bytes"]),
+                    f"{output.duration(time.time() - s['updated'])} ago",
+                ]
+                for s in sessions
+            ),
+        )
+
+
+def show(name: Name, as_json: AsJson = False, url: Url = None) -> None:
+    """Describe a session: its counters, settings, open round and tensors."""
+    with Client(url) as client:
+        status = client.session(name).status()
+    if as_json:
+        output.as_json(status)
+        return
+    tensors = status["tensors"]
+    facts = {
+        **{key: status[key] for key in ("name", "version", "step")},
+        "created": output.moment(status["created"]),
+        "size": f"{status['parameter_count']:,} parameters; {output.size(status['state_bytes'])} with state",
+        **status["settings"],
+        "buffers": None,  # the tensors' table shows what the patterns matched
+        "round": status.get("round"),
+        "privacy": status.get("privacy"),
+    }
+    output.table(["", ""], ([key, output.shown(v)] for key, v in facts.items() if v not in (None, [])))
+    if tensors:
+        print()
+        output.table(
+            ["TENSOR", "DTYPE", "SHAPE", "ROLE"],
+            ([name, tensor["dtype"], tensor["shape"], _role(tensor)] for name, tensor in tensors.items()),
+        )
+
+
+def _role(tensor: dict[str, Any]) -> str:
+    if tensor["buffer"]:
+        return "buffer"
+    return "parameter" if tensor["group"] is None else f"group {tensor['group']}"
+
+
+def history(
+    name: Name,
+    after: Annotated[int | None, typer.Option(min=0, help="Only versions above this one.")] = None,
+    as_json: AsJson = False,
+    url: Url = None,
+) -> None:
+    """Print a session's history as CSV, one version a row."""
+    with Client(url) as client:
+        records = client.session(name).history(after=after)
+    if as_json:
+        output.as_json(records)
+        return
+    # The prefix keeps a metric called `lr` apart from the rate, and any metric's name from being a formula.
+    rows = [
+        {key: _cell(value) for key, value in record.items() if key != "metrics"}
+        | {f"metrics.{key}": value for key, value in record["metrics"].items()}
+        | {"time": output.moment(record["time"], "milliseconds")}
+        for record in records
+    ]
+    columns = list(dict.fromkeys([*_FIRST_COLUMNS, *(key for row in rows for key in row)]))
+    writer = csv.writer(sys.stdout, lineterminator="\n")
+    writer.writerow(map(_cell, columns))
+    writer.writerows([row.get(column) for column in columns] for row in rows)
+
+
+def _cell(value: Any) -> Any:
+    """A value that a spreadsheet will not run, even one that splits lines at semicolons."""
+    if isinstance(value, list | dict):
+        value = json.dumps(value, ensure_ascii=False)
+    if not isinstance(value, str):
+        return value
+    parts = output.printable(value).split(";")
+    return ";".join(f"'{part}" if part.lstrip(' "').startswith(_FORMULA_STARTS) else part for part in parts)
+
+
+def workers(as_json: AsJson = False, url: Url = None) -> None:
+    """List the live workers."""
+    with Client(url) as client:
+        alive = client.workers()
+    if as_json:
+        output.as_json(alive)
+    elif not alive:
+        output.note("no worker is alive; start one with `gradwire worker`")
+    else:
+        output.table(
+            ["WORKER", "DEVICE", "MEMORY", "SESSIONS", "QUEUE", "BATCH", "HEARTBEAT"],
+            (
+                [
+                    w["id"],
+                    w["device"],
+                    f"{output.size(w['resident_bytes'])} of {output.size(w['memory_bytes'])}",
+                    w["sessions"],
+                    w["queue_depth"],
+                    round(w["batch_size"], 1),
+                    f"{w['heartbeat_age_s']:.1f} s ago",
+                ]
+                for w in alive
+            ),
+        )

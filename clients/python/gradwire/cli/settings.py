@@ -1,0 +1,118 @@
+"""Settings as people write them: in a file, or as SETTING=VALUE arguments. The server validates them."""
+
+import json
+import re
+import tomllib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import typer
+
+from gradwire import codec
+from gradwire.dtypes import BY_NAME, Tensor
+from gradwire.errors import Error, Invalid
+
+_NAMED = ("optimizer", "schedule", "federation.aggregator")
+_MERGED = ("optimizer", "federation")  # the server replaces any other setting whole
+# The SDK would take these for its own keywords.
+_NOT_SETTINGS = ("name", "key", "if_exists", "progress")
+_DECIMAL = re.compile(r"[+-]?(\d+\.\d*|\.\d+|\d+)(e[+-]?\d+)?", re.IGNORECASE | re.ASCII)
+_WORDS = {"true": True, "false": False, "null": None, "none": None}
+
+
+def read_file(path: Path) -> dict[str, Any]:
+    data = path.read_bytes()
+    try:
+        # Windows editors and shells add a byte-order mark, or write UTF-16.
+        text = data.decode(json.detect_encoding(data))
+        settings = tomllib.loads(text) if path.suffix.lower() == ".toml" else json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise Invalid(f"{path}: {error}; settings are JSON, or TOML in a .toml file") from None
+    if not isinstance(settings, dict):
+        raise Invalid(f'{path}: settings are an object, such as {{"optimizer": {{"name": "adam"}}}}')
+    return settings
+
+
+def read_model(path: Path) -> dict[str, Tensor]:
+    """The tensors of a safetensors file, which stay on disk until they are sent."""
+    try:
+        body = np.memmap(path, mode="r") if path.stat().st_size else np.empty(0, np.uint8)
+        tensors = codec.decode(body)[1]
+    except Error as error:
+        raise Invalid(f"{path}: {error.detail.replace('the body', 'it')}") from None
+    if any(name.startswith("@") for name in tensors):
+        raise Invalid(f"{path} is a checkpoint, with an optimizer's state; use `gradwire import`")
+    return tensors
+
+
+def inline_parameters(given: Any, dtype: str) -> dict[str, Tensor]:
+    """The `parameters` of a settings file, in either of the forms that the HTTP API takes."""
+    if not isinstance(given, dict):
+        raise Invalid('parameters maps names to tensors, as in {"w": [1, 2]}')
+    tensors = {}
+    for name, value in given.items():
+        flat = value if isinstance(value, dict) else {"data": value}
+        try:
+            array = np.asarray(flat["data"])
+            if array.dtype.kind not in "if":
+                raise ValueError("it holds something other than numbers")
+            with np.errstate(over="ignore"):  # the server refuses the infinity, and names the tensor
+                array = array.astype(BY_NAME[flat.get("dtype", dtype)])
+            tensors[name] = array.reshape(flat.get("shape", array.shape))
+        except (ValueError, TypeError, KeyError) as error:
+            raise Invalid(f"parameters {name!r} cannot be read as a tensor: {error!r}") from None
+    return tensors
+
+
+class _Part(dict[str, Any]):
+    """Some fields of a setting, as `clip.norm=1` gives. The others are to stay as they are."""
+
+
+def assigned(
+    assignments: Sequence[str] | None, start: Mapping[str, Any], current: Mapping[str, Any]
+) -> dict[str, Any]:
+    """`start` with the assignments made. `current` is a running session's settings, if there is one."""
+    settings = dict(start)
+    for path, value in map(_parse, assignments or ()):
+        holder = settings
+        for key in path[:-1]:
+            if not isinstance(holder.get(key), dict):
+                holder[key] = _Part()
+            holder = holder[key]
+        holder[path[-1]] = value
+    if misplaced := settings.keys() & _NOT_SETTINGS:
+        raise Invalid(f"{min(misplaced)!r} is not a setting")
+    return {key: _completed(value, current.get(key), key in _MERGED) for key, value in settings.items()}
+
+
+def _completed(given: Any, was: Any, server_merges: bool = False) -> Any:
+    if not (isinstance(given, _Part) and isinstance(was, dict)):
+        return given
+    if "name" in given and str(given["name"]).lower() != was.get("name"):
+        return given  # another rule, schedule or aggregator has other fields
+    own = {key: _completed(value, was.get(key)) for key, value in given.items()}
+    return own if server_merges else was | own
+
+
+def _parse(assignment: str) -> tuple[list[str], Any]:
+    name, equals, text = (part.strip() for part in assignment.partition("="))
+    path = name.split(".")
+    if not (equals and text and all(path)):
+        raise typer.BadParameter(f"{assignment!r} is not SETTING=VALUE, such as lr=0.01.")
+    value = _value(name, text)
+    if name == "lr":
+        return ["optimizer", "lr"], value
+    return [*path, "name"] if name in _NAMED and isinstance(value, str) else path, value
+
+
+def _value(name: str, text: str) -> Any:
+    if text.lower() in _WORDS:
+        return _WORDS[text.lower()]
+    try:
+        return json.loads(text)
+    except ValueError as error:
+        if text[0] in '[{"':
+            raise typer.BadParameter(f"{name}: {text!r} is not JSON ({error}).") from None
+    return float(text) if _DECIMAL.fullmatch(text) else text

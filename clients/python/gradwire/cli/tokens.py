@@ -1,0 +1,50 @@
+"""`gradwire token`."""
+
+from typing import Annotated
+
+import typer
+
+from gradwire.cli import output
+from gradwire.cli.options import AsJson, Name, Url
+from gradwire.client import Client
+
+
+def token(
+    name: Name,
+    participant: Annotated[
+        str | None, typer.Argument(metavar="[CLIENT]", help="Who the token is for. Without it, list them.")
+    ] = None,
+    expires_in_s: Annotated[float | None, typer.Option(help="Seconds until the new token ends.")] = None,
+    revoke: Annotated[bool, typer.Option("--revoke", help="Revoke all of the client's tokens.")] = False,
+    revoke_id: Annotated[str | None, typer.Option(help="Revoke the one token with this id.")] = None,
+    as_json: AsJson = False,
+    url: Url = None,
+) -> None:
+    """Make, list or revoke the tokens of a federated session's participants."""
+    revoking = revoke or revoke_id is not None
+    if revoke and participant is None:
+        raise typer.BadParameter("--revoke needs the CLIENT whose tokens are to end.")
+    if expires_in_s is not None and (revoking or participant is None):
+        raise typer.BadParameter("--expires-in-s is only for making a CLIENT's token.")
+    with Client(url) as client:
+        session = client.session(name)
+        if revoking:
+            session.revoke_tokens(client=participant, id=revoke_id)
+            output.note("revoked")
+        elif participant is not None:
+            made = session.create_token(participant, expires_in_s=expires_in_s)
+            if as_json:
+                output.as_json(made)
+            else:
+                print(made["token"])
+            output.note("It is shown only this once. The participant sets it as GRADWIRE_API_KEY.")
+        elif as_json:
+            output.as_json(session.tokens())
+        else:
+            output.table(
+                ["ID", "CLIENT", "CREATED", "EXPIRES"],
+                (
+                    [t["id"], t["client"], output.moment(t["created"]), output.moment(t["expires"])]
+                    for t in session.tokens()
+                ),
+            )

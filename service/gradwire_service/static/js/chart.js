@@ -1,0 +1,138 @@
+// One quantity against the version, for one session or several.
+
+import { fill, h } from "./dom.js";
+import { count, number } from "./format.js";
+import { labels, LINEAR, LOG, range } from "./scale.js";
+
+const HEIGHT = 210;
+const FONT = "11px system-ui, sans-serif";
+const chosenLog = new Map(); // the user's choices, by key; they outlast a view
+
+export const swatch = (color) => h("span.swatch", { style: { background: color } });
+
+export class Chart {
+  #lines = [];
+  #values = [];
+  #plot = null;
+  #scale = LINEAR;
+  #zoom = null;
+
+  constructor(key, title) {
+    Object.assign(this, { key, title });
+    this.latest = h("span.latest");
+    this.note = h("span.note");
+    this.reset = h("button", { hidden: true, onclick: () => this.#zoomTo(null) }, "Reset zoom");
+    this.log = h("button", { ariaLabel: `Log scale for ${title}`, onclick: () => this.#toggleLog() }, "log");
+    this.tip = h("div.tip", { hidden: true });
+    this.area = h("div.plot", { role: "img", ondblclick: () => this.#zoomTo(null) });
+    const caption = h("figcaption", h("h2", { title }, title), this.latest, this.note, this.reset, this.log);
+    this.element = h("figure.card.chart", caption, this.area);
+    this.resizing = new ResizeObserver(() => this.#plot?.setSize(this.#size()));
+    this.resizing.observe(this.area);
+  }
+
+  /** `lines` are {name, color, x, y}. */
+  show(lines) {
+    const identity = (all) => JSON.stringify(all.map(({ name, color }) => [name, color]));
+    const sameSeries = identity(lines) === identity(this.#lines);
+    if (sameSeries && lines.every((line, index) => line.y === this.#lines[index].y)) return;
+    this.#lines = lines;
+    this.#values = uPlot.join(lines.map(({ x, y }) => [x, y]));
+    if (!sameSeries) this.#build();
+    const ends = lines.map(({ name, x, y }) => `${name} is at ${number(y.at(-1))} at version ${count(x.at(-1))}`);
+    this.area.ariaLabel = `${this.title}: ${ends.join("; ")}`;
+    this.latest.textContent = lines.length === 1 ? number(lines[0].y.at(-1)) : "";
+    this.draw();
+  }
+
+  draw() {
+    const [versions, ...columns] = this.#values;
+    const hidden = this.#lines.reduce((sum, { y }) => sum + y.filter((value) => value <= 0).length, 0);
+    const log = chosenLog.get(this.key) ?? (!hidden && /loss|gradient_norm/i.test(this.key));
+    const scale = (this.#scale = log ? LOG : LINEAR);
+    this.log.ariaPressed = log;
+    this.note.textContent = log && hidden ? `${count(hidden)} at or below 0 not drawn` : "";
+    this.#plot.setData([versions, ...columns.map((ys) => ys.map((y) => (y == null ? null : scale.forward(y))))]);
+  }
+
+  destroy() {
+    this.resizing.disconnect();
+    this.#plot?.destroy();
+    this.element.remove();
+  }
+
+  #size() {
+    return { width: this.area.clientWidth, height: HEIGHT };
+  }
+
+  #toggleLog() {
+    chosenLog.set(this.key, this.#scale !== LOG);
+    this.draw();
+  }
+
+  #zoomTo(versions) {
+    this.#zoom = versions;
+    this.reset.hidden = !versions;
+    this.draw();
+  }
+
+  #build() {
+    this.#plot?.destroy();
+    const style = getComputedStyle(this.area);
+    const grid = { stroke: () => style.borderColor, width: 1 };
+    const axis = { font: FONT, stroke: () => style.color, grid, ticks: { show: false }, gap: 6 };
+    const options = {
+      ...this.#size(),
+      padding: [8, 16, 0, 0],
+      legend: { show: false },
+      cursor: { y: false, drag: { setScale: false }, points: { size: 7 } },
+      scales: {
+        x: { time: false, range: (_, low, high) => this.#zoom ?? (low < high ? [low, high] : [low - 1, low + 1]) },
+        y: { range: (_, low, high) => range(this.#scale, low, high) },
+      },
+      axes: [
+        {
+          ...axis,
+          size: 26,
+          space: 64,
+          grid: { show: false },
+          values: (_, ticks) => ticks.map((tick) => (Number.isInteger(tick) ? count(tick) : "")),
+        },
+        {
+          ...axis,
+          size: (_, texts) => 14 + 6.5 * Math.max(4, ...(texts ?? []).map((text) => text.length)),
+          splits: (_, __, low, high) => this.#scale.ticks(low, high).filter(Number.isFinite),
+          values: (_, ticks) => labels(this.#scale, ticks),
+        },
+      ],
+      series: [{}, ...this.#lines.map(({ color }, index) => this.#series(color, index))],
+      hooks: { setCursor: [() => this.#point()], setSelect: [() => this.#select()] },
+    };
+    this.#plot = new uPlot(options, null, this.area);
+    this.#plot.over.append(this.tip);
+  }
+
+  #series(color, index) {
+    const points = { show: () => this.#lines[index].x.length <= 30, size: 5, fill: color };
+    return { stroke: color, width: 1.6, spanGaps: true, points };
+  }
+
+  #select() {
+    const { left, width } = this.#plot.select;
+    const [from, to] = [left, left + width].map((place) => this.#plot.posToVal(place, "x"));
+    this.#plot.setSelect({ width: 0, height: 0 }, false);
+    if (width > 4 && to - from >= 1) this.#zoomTo([from, to]);
+  }
+
+  #point() {
+    const { idx, left } = this.#plot?.cursor ?? {};
+    this.tip.hidden = idx == null;
+    if (idx == null) return;
+    const rows = this.#lines.map(({ name, color }, line) => {
+      const value = this.#values[line + 1][idx];
+      return value != null && h("div", swatch(color), h("bdi", name), h("b", number(value, 6)));
+    });
+    fill(this.tip, h("small", `version ${count(this.#values[0][idx])}`), rows);
+    this.tip.classList.toggle("left", left > this.#plot.over.clientWidth / 2);
+  }
+}

@@ -1,0 +1,38 @@
+// Several sessions, overlaid.
+
+import { swatch } from "./chart.js";
+import { Charts, colorOf } from "./charts.js";
+import { badge, fill, h, table } from "./dom.js";
+import { count, number } from "./format.js";
+import { poll } from "./poll.js";
+import { sessionLink } from "./route.js";
+import { curveTitles, Run } from "./run.js";
+
+const COLUMNS = 5;
+
+function legend(runs) {
+  const columns = [...curveTitles(runs)].slice(0, COLUMNS);
+  return table(
+    ["Session", "Optimizer", "#Version", ...columns.map(([, title]) => `#${title}`)],
+    runs.map((run, index) => [
+      h("a.session", { href: sessionLink(run.name) }, swatch(colorOf(index)), h("bdi", run.name)),
+      run.missing ? badge("not found", "warning") : run.status.optimizer,
+      run.status && count(run.status.version),
+      ...columns.map(([key]) => number(run.latest(key))),
+    ]),
+  );
+}
+
+export function comparison(title, hint, names, signal) {
+  const runs = names.map((name) => new Run(name, signal));
+  const [latest, charts] = [h("section.card.flush", { hidden: true }), new Charts(signal)];
+  const refresh = async () => {
+    await Promise.all(runs.map((run) => run.refresh()));
+    signal.throwIfAborted();
+    latest.hidden = false;
+    fill(latest, legend(runs));
+    charts.show(runs);
+  };
+  poll(refresh, 1000, signal);
+  return [h("div.heading", h("h1", title), h("p.hint", hint)), latest, charts.element];
+}

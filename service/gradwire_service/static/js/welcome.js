@@ -1,0 +1,32 @@
+// What a server with no sessions shows.
+
+import { hasKey } from "./api.js";
+import { h } from "./dom.js";
+
+function command(text) {
+  const block = h("pre", text);
+  const onclick = ({ target }) => {
+    // The clipboard API is missing from a page that came over plain HTTP.
+    getSelection().selectAllChildren(block);
+    target.textContent = document.execCommand("copy") ? "Copied" : "Copy";
+  };
+  return h("div.command", block, h("button", { onclick }, "Copy"));
+}
+
+export function welcome() {
+  const root = new URL(".", location).href.replace(/\/$/, "");
+  const curl = (flags, path, body) =>
+    [`curl ${flags}${root}/v1/sessions/${path}`, hasKey() && '-H "Authorization: Bearer $GRADWIRE_API_KEY"', `-d '${body}'`]
+      .filter(Boolean)
+      .join(" \\\n  ");
+  const create = curl("-X PUT ", "demo", '{"optimizer": {"name": "adam", "lr": 0.1}, "parameters": {"w": [1, 2]}}');
+  const step = curl("", "demo/step", '{"gradients": {"w": [0.5, -1]}, "metrics": {"loss": 2.5}}');
+  return h(
+    "section.welcome",
+    h("h1", "No sessions yet"),
+    h("p", "A session is a named optimizer that keeps its state on this server. Make one, and take a step:"),
+    command(`${create}\n${step}`),
+    h("p", "Or watch several optimizers and a federated run train a small network:"),
+    command(`gradwire demo --url ${root}`),
+  );
+}
