@@ -24,7 +24,7 @@ def to_array(tensor: torch.Tensor) -> Tensor:
 
 def to_tensor(array: Tensor, like: torch.Tensor) -> torch.Tensor:
     """`array` as a CPU tensor, which is complex if `like` is."""
-    array = np.require(array, requirements="CAW")
+    array = np.require(array, requirements=("C", "A", "W"))
     if array.dtype == _BF16:
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     tensor = torch.from_numpy(array)

@@ -1,0 +1,157 @@
+"""gradwire for JAX: pytrees go to a session, and come back with their structure."""
+
+import weakref
+from collections.abc import Mapping
+from typing import Any, Generic, TypeVar
+
+import jax
+import numpy as np
+
+from gradwire import _adapters
+from gradwire._calls import as_array
+from gradwire.client import Client, Session
+from gradwire.dtypes import Tensor
+from gradwire.errors import Invalid
+from gradwire.parameters import Parameters
+
+__all__ = ["Remote", "flatten", "remote", "unflatten"]
+
+Tree = TypeVar("Tree")
+
+_LARGE_BYTES = 1 << 18
+_REMEDY = "parameters() gives the session's present ones, from which steps go on"
+
+
+def _named(tree: Any) -> dict[str, Any]:
+    leaves = {}
+    for path, leaf in jax.tree.leaves_with_path(tree):
+        name = jax.tree_util.keystr(path, simple=True, separator="/") or "value"
+        if name in leaves:
+            raise Invalid(f"two leaves of the pytree are both named {name!r}; rename a key that holds '/'")
+        leaves[name] = leaf
+    return leaves
+
+
+def flatten(tree: Any) -> dict[str, Tensor]:
+    """The leaves of a pytree as a mapping for the SDK, named by their paths, as in "dense/kernel"."""
+    return {name: as_array(name, leaf) for name, leaf in _named(tree).items()}
+
+
+def unflatten(like: Tree, parameters: Mapping[str, Tensor]) -> Tree:
+    """A pytree with the structure, dtypes and devices of `like`, and the values in `parameters`."""
+    layout = _Layout(like)
+    for name, shape in layout.shapes.items():
+        if name not in parameters or np.shape(parameters[name]) != shape:
+            raise Invalid(f"the pytree's {name!r}, of shape {list(shape)}, is not among the parameters")
+    placed = layout.place({name: parameters[name] for name in layout.shapes})
+    tree: Tree = layout.structure.unflatten(placed[name] for name in layout.shapes)
+    return tree
+
+
+# For small arrays, a compiled call is ten times as quick a way onto the device as `device_put`.
+_onto_device = jax.jit(lambda arrays: arrays)
+
+
+class _Layout:
+    """How a pytree holds its leaves. Those that are not JAX arrays come back as NumPy's."""
+
+    def __init__(self, tree: Any) -> None:
+        self.structure: Any = jax.tree.structure(tree)
+        leaves = _named(tree)
+        typed = {n: leaf if isinstance(leaf, jax.Array) else as_array(n, leaf) for n, leaf in leaves.items()}
+        self.shapes = {name: leaf.shape for name, leaf in typed.items()}
+        self._dtypes = {name: leaf.dtype for name, leaf in typed.items()}
+        arrays = {name: leaf for name, leaf in typed.items() if isinstance(leaf, jax.Array)}
+        self._small = {n for n, leaf in arrays.items() if leaf.nbytes < _LARGE_BYTES and not leaf.committed}
+        self._shardings = {
+            n: leaf.sharding if leaf.committed else None for n, leaf in arrays.items() if n not in self._small
+        }
+
+    def place(self, arrays: Mapping[str, Tensor]) -> dict[str, Any]:
+        placed = {name: np.asarray(array, self._dtypes[name]) for name, array in arrays.items()}
+        if small := [name for name in placed if name in self._small]:
+            placed.update(zip(small, _onto_device([placed[name] for name in small]), strict=True))
+        if rest := [name for name in self._shardings if name in placed]:
+            moved = jax.device_put([placed[name] for name in rest], [self._shardings[name] for name in rest])
+            placed.update(zip(rest, moved, strict=True))
+        return placed
+
+
+class Remote(Generic[Tree]):
+    """An optimizer of one pytree, as `remote` makes it. `steps` includes those of a run that it resumed."""
+
+    def __init__(self, session: Session, layout: _Layout, buffers: set[str]) -> None:
+        self.session = session
+        self._layout, self._buffers = layout, buffers
+        self._leaves: dict[str, Any] = dict.fromkeys(layout.shapes)
+        self._version = self.steps = 0
+
+    def parameters(self) -> Tree:
+        """The session's present parameters."""
+        return self._take(self.session.read(list(self._leaves)))
+
+    def step(self, gradients: Any, parameters: Tree | None = None, **fields: Any) -> Tree:
+        """Applies `gradients` and returns the whole tree. A buffer, or a leaf whose gradient is None, stays.
+
+        Those leaves of `parameters` that are not the ones last returned are stored first. `fields` are those
+        of `Session.step`, such as `metrics`.
+        """
+        sent = {
+            name: as_array(name, leaf)
+            for name, leaf in self._match(gradients, "gradients").items()
+            if leaf is not None and name not in self._buffers
+        }
+        given = {} if parameters is None else self._match(parameters, "parameters")
+        # A NumPy leaf may have been edited in place.
+        edits = {
+            name: leaf
+            for name, leaf in given.items()
+            if leaf is not self._leaves[name] or isinstance(leaf, np.ndarray)
+        }
+        with _adapters.sole_writer(self.session, self._version, _REMEDY):
+            reply = self.session.step(sent, parameters=edits, base_version=self._version, **fields)
+        self._leaves |= edits
+        return self._take(reply)
+
+    def _match(self, tree: Any, what: str) -> dict[str, Any]:
+        try:
+            return dict(zip(self._leaves, self._layout.structure.flatten_up_to(tree), strict=True))
+        except ValueError as error:
+            raise Invalid(f"{what} must have the structure of the session's pytree: {error!s:.300}") from None
+
+    def _take(self, reply: Parameters) -> Tree:
+        self._leaves |= self._layout.place(reply)
+        self._version, self.steps = reply.version, reply.info["step"]
+        tree: Tree = self._layout.structure.unflatten(self._leaves.values())
+        return tree
+
+
+def remote(
+    parameters: Tree,
+    name: str,
+    *,
+    optimizer: Mapping[str, Any],
+    client: Client | None = None,
+    if_exists: _adapters.IfExists = "error",
+    **settings: Any,
+) -> Remote[Tree]:
+    """Creates the session `name` for a pytree, from `optimizer` and the other settings.
+
+    If the name is taken, `if_exists` must say to "resume" or to "replace". Start from `.parameters()`.
+    """
+    layout, connected = _Layout(parameters), client or Client()
+    session = connected.session(name)
+    if status := _adapters.resumable(session, if_exists, str(optimizer.get("name"))):
+        _adapters.require_tensors(status, layout.shapes)
+        connected.create(name, optimizer=optimizer, if_exists="keep", **settings)  # refuses other settings
+    else:
+        choice: Any = "replace" if if_exists == "replace" else "error"
+        connected.create(
+            name, optimizer=optimizer, parameters=flatten(parameters), if_exists=choice, **settings
+        )
+        status = session.status()
+    made: Remote[Tree] = Remote(session, layout, {n for n, t in status["tensors"].items() if t["buffer"]})
+    made.parameters()
+    if client is None:
+        weakref.finalize(made, connected.close)
+    return made

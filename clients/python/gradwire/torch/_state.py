@@ -1,0 +1,111 @@
+"""Between a torch optimizer's `state` and a session's checkpoint, whose slots carry torch's names."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any, TypeAlias
+
+import torch
+from torch import optim
+
+from gradwire import codec
+from gradwire.dtypes import FLOATS, Tensor, is_float
+from gradwire.errors import Invalid
+from gradwire.torch._arrays import to_array, to_tensor
+
+State: TypeAlias = defaultdict[torch.Tensor, Any]
+
+# The numbers that torch keeps as 0-d tensors, and the service as a tensor's `memory`.
+_SCALARS = ("mu_product", "eta", "mu")
+_UNCOUNTED = (optim.SGD, optim.Muon)
+
+
+def read(checkpoint: Tensor, kind: type[optim.Optimizer], parameters: Mapping[str, torch.Tensor]) -> State:
+    """The state of `parameters`, on the CPU. That of a 16-bit parameter stays float32."""
+    fields, tensors = codec.decode(checkpoint)
+    slots: defaultdict[str, dict[str, Tensor]] = defaultdict(dict)
+    for key, array in codec.by_field(tensors, "parameters").get("state", {}).items():
+        slot, _, name = key.partition("/")
+        slots[name][slot] = array
+    state: State = defaultdict(dict)
+    for name, parameter in parameters.items():
+        if name not in slots:
+            continue
+        progress, entry = fields["progress"].get(name, {"steps": 0, "memory": {}}), state[parameter]
+        if kind is optim.SparseAdam:
+            entry["step"] = progress["steps"]
+        elif kind not in _UNCOUNTED:
+            entry["step"] = _scalar(progress["steps"])
+        entry |= {key: _scalar(value) for key, value in progress["memory"].items() if key in _SCALARS}
+        for slot, array in slots[name].items():
+            value = to_tensor(array, parameter)
+            # torch's fused kernels take for granted that state has its parameter's strides.
+            layout = parameter if parameter.shape == value.shape else value
+            entry[slot] = torch.empty_like(layout, dtype=value.dtype, device="cpu").copy_(value)
+    return state
+
+
+def _scalar(value: float) -> torch.Tensor:
+    wide = torch.get_default_dtype() is torch.float64
+    return torch.tensor(float(value), dtype=torch.float64 if wide else torch.float32, device="cpu")
+
+
+def write(
+    state: State,
+    parameters: Mapping[str, torch.Tensor],
+    masters: Mapping[str, Tensor],
+    *,
+    step: int,
+    **fields: Any,
+) -> Tensor:
+    """A checkpoint. It takes `step` if the state has no counts, and the `masters` that still hold."""
+    tensors, dtypes, progress, counts = {}, {}, {}, []
+    for name, parameter in parameters.items():
+        array = tensors[name] = to_array(parameter)
+        if array.itemsize == 2 and is_float(array.dtype):
+            dtypes[name], tensors[name] = array.dtype.name, _widened(array, masters.get(name))
+        entry = {key: value for key, value in state.get(parameter, {}).items() if value is not None}
+        if not entry or not is_float(array.dtype):
+            continue
+        if "step" in entry:
+            counts.append(int(entry["step"]))
+        memory = {key: float(entry.pop(key)) for key in _SCALARS if key in entry}
+        if "momentum_buffer" in entry:
+            memory["buffer_begun"] = 1.0
+        progress[name] = {"steps": int(entry.pop("step", 1)), "memory": memory}
+        for slot, value in entry.items():
+            if not isinstance(value, torch.Tensor):
+                raise Invalid(f"the state of {name!r} has {slot!r}, which is not a tensor")
+            tensors[codec.tagged("state", f"{slot}/{name}")] = to_array(value.to_dense())
+    fields |= {"format": 1, "dtypes": dtypes, "progress": progress, "step": max(counts, default=step)}
+    return codec.pack(fields, tensors)
+
+
+def _widened(array: Tensor, master: Tensor | None) -> Tensor:
+    wide = array.astype(FLOATS["F32"])
+    if master is not None and master.shape == array.shape:
+        unedited = master.astype(array.dtype) == array
+        wide[unedited] = master[unedited]
+    return wide
+
+
+def differs(state: State, other: State) -> bool:
+    ours, theirs = (
+        {(id(parameter), key): value for parameter, entry in each.items() for key, value in entry.items()}
+        for each in (state, other)
+    )
+    return ours.keys() != theirs.keys() or not all(
+        value is not None and torch.equal(torch.as_tensor(value).cpu(), torch.as_tensor(theirs[key]))
+        for key, value in ours.items()
+    )
+
+
+def on_devices(state: State, *, narrow: bool = False) -> State:
+    """A copy of `state` beside its parameters. With `narrow` it has their dtypes, as torch's steps need."""
+    moved: State = defaultdict(dict)
+    for parameter, entry in state.items():
+        for key, value in entry.items():
+            if isinstance(value, torch.Tensor):
+                dtype = parameter.dtype if narrow and key not in ("step", *_SCALARS) else None
+                value = value.to(None if key == "step" else parameter.device, dtype, copy=True)
+            moved[parameter][key] = value
+    return moved

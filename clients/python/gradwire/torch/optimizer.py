@@ -1,0 +1,179 @@
+"""`remote`, which moves a torch optimizer's state and arithmetic into a session."""
+
+import copyreg
+import functools
+import weakref
+from collections.abc import Callable, Mapping
+from itertools import chain
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from gradwire._adapters import IfExists
+from gradwire.client import Client, Session
+from gradwire.errors import Invalid
+from gradwire.torch import _ranks, _rules, _state
+from gradwire.torch._link import Link
+
+
+class Remote(Optimizer):
+    """What `remote` mixes into an optimizer's class. Copying or pickling one gives a local optimizer."""
+
+    _link: Link
+    _local_class: type[Optimizer]
+    _fetched: _state.State | None = None  # what `state` was before anyone could edit it
+
+    @property
+    def session(self) -> Session:
+        return self._link.session
+
+    @property
+    def steps(self) -> int:
+        """The steps taken, with those of the run that this one resumed."""
+        return self._link.steps
+
+    @property
+    def state(self) -> _state.State:
+        """The state, downloaded on first use after a step. The next step uploads any edits to it."""
+        if "state" not in vars(self):
+            self._fetched = self._link.state()
+            vars(self)["state"] = _state.on_devices(self._fetched)
+        state: _state.State = vars(self)["state"]
+        return state
+
+    @state.setter
+    def state(self, state: _state.State) -> None:
+        vars(self)["state"], self._fetched = state, None
+
+    def _settle(self) -> None:
+        """Tells the session of edits to `state` and to the groups' lists of parameters."""
+        state, link = vars(self).get("state"), self._link
+        if state is not None:
+            if self._fetched is None or _state.differs(state, self._fetched):
+                link.replace(self, lambda: state)
+            self._forget()
+        if not link.weights.fit(self.param_groups):
+            link.regroup(self)
+
+    def _forget(self) -> None:
+        vars(self).pop("state", None)
+        self._fetched = None
+
+    def step(
+        self, closure: Callable[[], Any] | None = None, *, metrics: Mapping[str, Any] | None = None
+    ) -> Any:
+        """One durable step. `metrics`, such as the loss, go into the session's history."""
+        self._opt_called = True
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        self._settle()
+        self._link.step(self, metrics)
+        return loss
+
+    # Schedulers wrap `step` only to set `_opt_called`. This mark satisfies those made before `remote` too.
+    step._wrapped_by_lr_sched = True  # type: ignore[attr-defined]
+
+    def pull(self) -> None:
+        """Loads the session's weights into the model, over any local edits."""
+        self._forget()
+        self._link.pull()
+
+    def push(self, *, overwrite: bool = False) -> None:
+        """Stores local edits now, not with the next step. `overwrite` stores all, whoever wrote last."""
+        self._settle()
+        self._link.push(self, overwrite)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        super().add_param_group(param_group)
+        try:
+            self._settle()
+        except Exception:
+            self.param_groups.pop()
+            raise
+
+    def state_dict(self) -> dict[str, Any]:
+        if "state" in vars(self):
+            return super().state_dict()
+        self.state = self._link.state()
+        try:
+            return super().state_dict()
+        finally:
+            self._forget()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        before, hooked = self.param_groups, []
+        try:
+            with self.register_load_state_dict_pre_hook(lambda _, final: hooked.append(final)):
+                super().load_state_dict(state_dict)
+            self._unround(hooked[0])
+            self._link.replace(self, lambda: self.state)
+        except Exception:
+            self.param_groups = before
+            raise
+        finally:
+            self._forget()
+
+    def _unround(self, state_dict: dict[str, Any]) -> None:
+        """torch rounds loaded state to its parameter's dtype, but the session keeps at least float32."""
+        groups = (state_dict["param_groups"], self.param_groups)
+        for key, parameter in zip(*(chain(*(g["params"] for g in each)) for each in groups), strict=True):
+            for slot, saved in state_dict["state"].get(key, {}).items():
+                loaded = self.state[parameter].get(slot)
+                dense = isinstance(saved, torch.Tensor) and not saved.is_sparse and loaded is not None
+                if dense and saved.itemsize > loaded.itemsize and torch.equal(saved.to(loaded), loaded):
+                    self.state[parameter][slot] = saved
+
+    def __reduce_ex__(self, _: object) -> tuple[Any, ...]:
+        # Two objects must not write to one session, and a saved file should outlive the server.
+        fields = dict(self.__getstate__())
+        fields["state"] = _state.on_devices(self.state, narrow=True)
+        return copyreg._reconstructor, (self._local_class, object, None), fields  # type: ignore[attr-defined]
+
+
+@functools.cache
+def _remote_class(local: type[Optimizer]) -> type[Remote]:
+    kind: type[Remote] = type(f"Remote{local.__name__}", (Remote, local), {"_local_class": local})
+    return kind
+
+
+def remote(
+    optimizer: Optimizer,
+    name: str,
+    *,
+    client: Client | None = None,
+    if_exists: IfExists = "error",
+    distributed: bool = True,
+    **settings: Any,
+) -> Remote:
+    """Moves `optimizer`, with any state that it has, into the session `name`, and returns the same object.
+
+    If the name is taken, `if_exists` must say to "resume", which loads the session's weights into the model,
+    or to "replace". Under torch.distributed every rank calls this, and those that give one name make one
+    step; `distributed=False` is for a rank that acts alone. `settings` are the session's others, as `clip`.
+    """
+    if isinstance(optimizer, Remote):
+        raise Invalid(
+            f"this optimizer already runs in session {optimizer.session.name!r}; "
+            "make a new one to resume or replace a session"
+        )
+    kind = _rules.torch_class(optimizer)
+    if own := settings.keys() & {"optimizer", "groups", "parameters", "buffers"}:
+        raise Invalid(f"{min(own)} comes from the torch optimizer, and cannot be given too")
+    if client is None:
+        client = Client()
+        weakref.finalize(optimizer, client.close)
+    link = Link(optimizer, kind, client, name, _ranks.sharing(name) if distributed else _ranks.Alone())
+    link.open(optimizer, if_exists, settings)
+
+    # In place, so that schedulers, hooks and trainers that hold the optimizer already go on working.
+    # A fused optimizer's promise to unscale for GradScaler goes too, as does a scheduler's wrapper.
+    for attribute in ("state", "step", "_step_supports_amp_scaling"):
+        vars(optimizer).pop(attribute, None)
+    optimizer.__class__ = _remote_class(type(optimizer))  # type: ignore[arg-type]
+    assert isinstance(optimizer, Remote)
+    optimizer._link = link
+    optimizer._patch_step_function()
+    return optimizer
