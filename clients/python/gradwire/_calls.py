@@ -4,7 +4,7 @@ import copy
 import os
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Generic, Literal, Self, TypeAlias, TypeVar
 from urllib.parse import quote
@@ -12,73 +12,16 @@ from urllib.parse import quote
 import numpy as np
 
 from gradwire import codec
+from gradwire._bodies import File, FilePath, Reported, Tensors, body
 from gradwire._plans import Body, Plan, Progress, Received, Server
 from gradwire.dtypes import Tensor
 from gradwire.errors import Invalid, NotFound
 from gradwire.parameters import Parameters
 
 Json: TypeAlias = dict[str, Any]
-Tensors: TypeAlias = Mapping[str, Any]
 IfExists: TypeAlias = Literal["error", "keep", "replace"]
-FilePath: TypeAlias = str | os.PathLike[str]
 
 _POLL_S = 30.0
-_PIECE_BYTES = 1 << 20
-
-
-def body(fields: Mapping[str, Any], main: Tensors | None = None, **tagged: Tensors | None) -> Body:
-    """A request's body from its fields (None for absent), its untagged tensors and the other fields' ones."""
-    tensors = {}
-    for field, given in (("", main), *tagged.items()):
-        if given is not None and not isinstance(given, Mapping):
-            raise Invalid(f"tensors are a mapping of name to array, not a {type(given).__name__}")
-        for name, value in (given or {}).items():
-            if not isinstance(name, str) or name.startswith("@"):
-                raise Invalid(f"a tensor's name is text that does not start with '@', unlike {name!r}")
-            tensors[codec.tagged(field, name) if field else name] = as_array(name, value)
-    return Body.of({name: value for name, value in fields.items() if value is not None}, tensors)
-
-
-def as_array(name: str, value: Any) -> Tensor:
-    if isinstance(value, np.ndarray):
-        return value
-    try:
-        array = np.asarray(value)
-    except (ValueError, TypeError, RuntimeError) as error:
-        raise Invalid(f"tensor {name!r} cannot be read as an array: {error}") from None
-    # As in JSON, plain numbers are floats: [1, 2] is a parameter, not an integer buffer.
-    return array.astype(float) if array.dtype.kind == "i" and not hasattr(value, "dtype") else array
-
-
-class _File:
-    """A file's bytes, read afresh for each attempt to send them."""
-
-    def __init__(self, path: FilePath, progress: Progress | None) -> None:
-        self.path, self.progress, self.size = path, progress, os.path.getsize(path)
-
-    def __iter__(self) -> Iterator[bytes]:
-        with open(self.path, "rb") as file:
-            while piece := file.read(_PIECE_BYTES):
-                yield piece
-                if self.progress:
-                    self.progress(file.tell(), self.size)
-
-    def body(self) -> Body:
-        return Body(self, self.size)
-
-
-class _Reported:
-    """A body in memory, in slices, with its progress reported after each."""
-
-    def __init__(self, body: Body, progress: Progress) -> None:
-        self.body, self.progress = body, progress
-
-    def __iter__(self) -> Iterator[memoryview | bytes]:
-        sent = 0
-        for part in self.body.parts:
-            for start in range(0, len(part), _PIECE_BYTES):
-                yield (piece := part[start : start + _PIECE_BYTES])
-                self.progress(sent := sent + len(piece), self.body.size)
 
 
 class SessionCalls:
@@ -137,13 +80,16 @@ class SessionCalls:
         """The current parameters. With `after`, waits for a higher version, or raises `TimeoutError`."""
         end = time.monotonic() + timeout_s
         while True:
-            wait_s = 0.0 if after is None else min(_POLL_S, max(0.0, end - time.monotonic()))
-            query = {"after": after, "wait": wait_s or None, "dtype": dtype}
-            received = yield from self._call("GET", "/parameters", query=query, wait_s=wait_s)
-            if received.response.status_code == 200:
-                return Parameters.from_body(received.body)
+            wait_s = min(_POLL_S, max(0.0, end - time.monotonic()))
+            if (parameters := (yield from self._poll(after, wait_s, dtype))) is not None:
+                return parameters
             if time.monotonic() >= end:
                 raise TimeoutError(f"session {self.name!r} did not pass version {after} in {timeout_s} s")
+
+    def _poll(self, after: int | None, wait_s: float, dtype: str | None = None) -> Plan[Parameters | None]:
+        query: Json = {"after": after, "wait": None if after is None else wait_s, "dtype": dtype}
+        received = yield from self._call("GET", "/parameters", query=query, wait_s=query["wait"] or 0.0)
+        return Parameters.from_body(received.body) if received.response.status_code == 200 else None
 
     def _set_parameters(
         self,
@@ -159,7 +105,7 @@ class SessionCalls:
         The optimizer's state stays. New names need `add`.
         """
         if isinstance(parameters, str | os.PathLike):
-            request = _File(parameters, progress).body()
+            request = File(parameters, progress).body()
         else:
             request = body({}, parameters)
         query = {"add": "true" if add else None, "base_version": base_version}
@@ -317,7 +263,7 @@ class ClientCalls(ABC, Generic[S]):
         """
         session, request = self.session(name), body(settings, parameters)
         if progress:
-            request = Body(_Reported(request, progress), request.size)
+            request = Body(Reported(request, progress), request.size)
         yield from session._call("PUT", "", request, query={"if_exists": if_exists}, key=key)
         return session
 
@@ -334,7 +280,7 @@ class ClientCalls(ABC, Generic[S]):
         if isinstance(checkpoint, np.ndarray):
             request = Body([checkpoint.data], checkpoint.size)
         else:
-            request = _File(checkpoint, progress).body()
+            request = File(checkpoint, progress).body()
         session = self.session(name)
         yield from session._call("PUT", "/checkpoint", request, query={"if_exists": if_exists}, key=key)
         return session

@@ -1,9 +1,25 @@
 """The SDK's public classes. What each method does is in `_calls`."""
 
+from collections.abc import AsyncIterator, Iterator
 from typing import Any, Self, Unpack
 
 from gradwire._calls import ClientCalls, SessionCalls
 from gradwire._io import Awaiting, Blocking, Options, awaiting, blocking
+from gradwire._participant import LoopOptions, Participant, RoundCalls
+
+
+class Round(RoundCalls):
+    """One turn of a participant: train from `parameters`, which are of `version`, and `submit` the result."""
+
+    _io: Blocking
+    submit = blocking(RoundCalls._submit)
+
+
+class AsyncRound(RoundCalls):
+    """`Round` for asyncio."""
+
+    _io: Awaiting
+    submit = awaiting(RoundCalls._submit)
 
 
 class Session(SessionCalls):
@@ -16,6 +32,18 @@ class Session(SessionCalls):
     def fork(self, name: str, **settings: Any) -> "Session":
         """A new session from this one, with any `settings` changed. It takes `if_exists` and `key` too."""
         return self._io.run(self._fork(name, **settings))
+
+    def rounds(self, client: str, **options: Unpack[LoopOptions]) -> Iterator[Round]:
+        """Each round that `client` may join, in any federated mode. It waits between them.
+
+        The loop ends at `until_version`, and raises `TimeoutError` after `timeout_s` with no round to join.
+        `compression` is "float16", "bfloat16" or "int8"; what it rounds away goes with the next upload.
+        """
+        participant = Participant(self, client, **options)
+        while (base := self._io.run(participant.next_base())) is not None:
+            turn = Round(participant, base)
+            turn._io = self._io
+            yield turn
 
     step = blocking(SessionCalls._step)
     parameters = blocking(SessionCalls._parameters)
@@ -77,6 +105,14 @@ class AsyncSession(SessionCalls):
     async def fork(self, name: str, **settings: Any) -> "AsyncSession":
         """A new session from this one, with any `settings` changed. It takes `if_exists` and `key` too."""
         return await self._io.run(self._fork(name, **settings))
+
+    async def rounds(self, client: str, **options: Unpack[LoopOptions]) -> AsyncIterator[AsyncRound]:
+        """`Session.rounds`, for `async for`."""
+        participant = Participant(self, client, **options)
+        while (base := await self._io.run(participant.next_base())) is not None:
+            turn = AsyncRound(participant, base)
+            turn._io = self._io
+            yield turn
 
     step = awaiting(SessionCalls._step)
     parameters = awaiting(SessionCalls._parameters)

@@ -57,4 +57,5 @@ def describe(spent: Spent, privacy: Privacy) -> dict[str, Any]:
 def _epsilon(multiplier: float, delta: float) -> float:
     from dp_accounting import get_epsilon_gaussian
 
-    return float(get_epsilon_gaussian(multiplier, delta))
+    with np.errstate(all="ignore"):  # its search passes through log(0)
+        return float(get_epsilon_gaussian(multiplier, delta))

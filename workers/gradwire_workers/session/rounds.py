@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from gradwire.errors import AlreadyContributed, Conflict, Invalid, NotFinite
+from gradwire.errors import AlreadyContributed, Conflict, Invalid, NotFinite, NotInCohort
 from gradwire_workers.federation import privacy
 from gradwire_workers.federation.settings import MOST_CLIENTS, Federation, Privacy
 from gradwire_workers.schema import quoted
@@ -64,7 +64,7 @@ def alarm(session: Session, now: float) -> float | None:
 def admit(session: Session, client: str) -> None:
     cohort = _cohort(session)
     if cohort is not None and client not in cohort:
-        raise Conflict(f"client {quoted(client)} is not in this round's cohort", version=session.version)
+        raise NotInCohort(f"client {quoted(client)} is not in this round's cohort", version=session.version)
     if _distinct(session.federation()) and client in session.participants:
         raise AlreadyContributed(
             f"client {quoted(client)} has contributed to this round; wait for the next version",
@@ -228,6 +228,7 @@ def describe(session: Session) -> dict[str, Any]:
         "received": len(session.participants),
         "quorum": _quorum(session),
         "min_clients": _min_clients(federation),
+        "once_each": _distinct(federation),
         "opened": session.round.opened if clients else None,
         "deadline": _deadline(session),
         "clients": clients,

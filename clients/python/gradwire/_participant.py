@@ -1,0 +1,140 @@
+"""A federated participant's loop, as plans: when it may train, and what it sends."""
+
+import math
+import time
+from collections.abc import Mapping
+from typing import Any, TypedDict
+
+import numpy as np
+
+from gradwire._bodies import Tensors, as_array
+from gradwire._calls import Json, SessionCalls
+from gradwire._plans import Plan
+from gradwire.compression import Compression, compress, wide
+from gradwire.dtypes import Tensor
+from gradwire.errors import AlreadyContributed, Conflict, Invalid, NotInCohort, Stale
+from gradwire.parameters import Parameters
+
+# Only a new version ends a long poll. An abandoned round or a new cohort shows in the status between polls.
+_FIRST_POLL_S, _LONGEST_POLL_S = 0.25, 4.0
+
+
+class LoopOptions(TypedDict, total=False):
+    until_version: int | None
+    compression: Compression | None
+    timeout_s: float
+
+
+class Participant:
+    """What a client remembers from one round to the next."""
+
+    def __init__(
+        self,
+        session: SessionCalls,
+        client: str,
+        until_version: int | None = None,
+        compression: Compression | None = None,
+        timeout_s: float = math.inf,
+    ) -> None:
+        if compression:
+            compress({}, compression)  # so that a misspelling is found before any training
+        self.session, self.client, self.compression = session, client, compression
+        self._last_version = math.inf if until_version is None else until_version
+        self._timeout_s = timeout_s
+        self.status: Json = {}
+        self.errors: dict[str, Tensor] = {}
+        self.own: Parameters | None = None  # in elastic mode a client goes on from its own parameters
+        self.sat_out: tuple[int, int] | None = None
+        self.awaited: int | None = None  # the version of an open round that it has contributed to
+
+    def next_base(self) -> Plan[Parameters | None]:
+        """The parameters to train from, once this client may contribute; None after the last version."""
+        end, wait_s = time.monotonic() + self._timeout_s, _FIRST_POLL_S
+        base, after, self.awaited = None, self.awaited, None
+        while True:
+            if after is not None:
+                base = yield from self.session._poll(after, max(0, min(wait_s, end - time.monotonic())))
+                wait_s = min(2 * wait_s, _LONGEST_POLL_S)
+            status = self.status = yield from self.session._status()
+            self._require_usable(status["mode"])
+            if status["version"] >= self._last_version:
+                return None
+            if self._welcome(status):
+                if self.own is not None:
+                    return self.own
+                if base is None or base.version < status["version"]:
+                    base = yield from self.session._parameters()
+                return base if base.version < self._last_version else None
+            if time.monotonic() >= end:
+                raise TimeoutError(f"client {self.client!r} had no round to join in {self._timeout_s} s")
+            after = status["version"] if status["tensors"] else -1
+
+    def place(self) -> tuple[int, int]:
+        """The version and the round that the status last showed."""
+        return self.status["version"], (self.status["round"] or {}).get("number", 0)
+
+    def _require_usable(self, mode: str | None) -> None:
+        if mode is None:
+            raise Conflict(f"session {self.session.name!r} is not federated, so it has no rounds")
+        if self.compression and mode in ("async", "elastic"):
+            raise Invalid(f"compression is for deltas, and {mode} mode takes whole parameters")
+
+    def _welcome(self, status: Json) -> bool:
+        if not status["tensors"] or self.sat_out == self.place():
+            return False
+        if (open_round := status["round"]) is None:
+            return True
+        if open_round["once_each"] and self.client in open_round["clients"]:
+            return False
+        return open_round["cohort"] is None or self.client in open_round["cohort"]
+
+
+class RoundCalls:
+    """Until its contribution is answered, the participant counts as sitting this round out."""
+
+    def __init__(self, participant: Participant, parameters: Parameters) -> None:
+        self.parameters, self.version = parameters, parameters.version
+        self._participant, self._mode = participant, participant.status["mode"]
+        # A copy, because the caller may train `parameters` in place.
+        as_deltas = participant.compression or self._mode == "buffered"
+        tensors = participant.status["tensors"] if as_deltas else {}
+        self._base = {n: t.copy() for n, t in parameters.items() if n in tensors and not tensors[n]["buffer"]}
+        participant.sat_out = participant.place()
+
+    def _submit(
+        self, parameters: Tensors, *, weight: float | None = None, metrics: Mapping[str, Any] | None = None
+    ) -> Plan[bool]:
+        """Contributes the trained `parameters`. False means that it came too late, and the loop moves on."""
+        participant = self._participant
+        tensors, errors = self._upload({name: as_array(name, value) for name, value in parameters.items()})
+        try:
+            reply = yield from participant.session._submit(
+                client=participant.client, base_version=self.version, weight=weight, metrics=metrics, **tensors
+            )
+        except (Stale, NotInCohort, AlreadyContributed):
+            participant.sat_out = None
+            return False
+        participant.errors, participant.sat_out = errors, None
+        participant.own = reply if self._mode == "elastic" else None
+        participant.awaited = self.version if self._mode == "rounds" else None
+        return True
+
+    def _upload(self, trained: dict[str, Tensor]) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        """The tensor fields to send, and the rounding errors to carry on if they are accepted."""
+        if not self._base:
+            return {"parameters": trained}, {}
+        deltas = {name: self._delta(name, tensor) for name, tensor in trained.items() if name in self._base}
+        buffers = {name: tensor for name, tensor in trained.items() if name not in self._base}
+        if not self._participant.compression:
+            return {"deltas": deltas, "buffers": buffers}, {}
+        small = compress(deltas, self._participant.compression, self._participant.errors)
+        return {"deltas": small.deltas, "scales": small.scales, "buffers": buffers}, small.errors
+
+    def _delta(self, name: str, trained: Tensor) -> Tensor:
+        base = self._base[name]
+        if trained.shape != base.shape:
+            raise Invalid(f"parameters {name!r} has shape {list(trained.shape)}, not {list(base.shape)}")
+        if trained.dtype.kind not in "iub" and trained.itemsize < base.itemsize:
+            base = base.astype(trained.dtype)  # so that rounding is not mistaken for learning
+        dtype = wide(self._base[name])
+        return np.asarray(trained.astype(dtype, copy=False) - base.astype(dtype, copy=False))

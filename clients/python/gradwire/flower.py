@@ -1,0 +1,125 @@
+"""A Flower strategy whose model and optimizer state live in a gradwire session."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from logging import INFO, WARNING
+from typing import Any
+
+from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MetricRecord
+from flwr.common import log
+from flwr.serverapp import Grid
+from flwr.serverapp.strategy import FedAvg, Result
+
+from gradwire.client import Client
+from gradwire.dtypes import Tensor
+from gradwire.errors import Conflict, Invalid
+
+Evaluate = Callable[[int, ArrayRecord], MetricRecord | None]
+
+
+def _tensors(record: ArrayRecord) -> dict[str, Tensor]:
+    return {name: array.numpy() for name, array in record.items()}
+
+
+class Strategy(FedAvg):  # type: ignore[misc]
+    """Samples nodes as `FedAvg` does, with its `options`, and leaves aggregation to the session `name`.
+
+    `settings` are those of `Client.create`, such as `optimizer` and `federation`. A reply that the session
+    refuses, such as one with NaN, is logged and left out. If the session exists, `start` goes on from it.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        settings: Mapping[str, Any] | None = None,
+        *,
+        client: Client | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(**options)
+        self._settings = {"federation": {}, **(settings or {})}
+        if self._settings["federation"].get("mode", "rounds") != "rounds":
+            raise Invalid("federation.mode must be rounds: Flower's strategies are synchronous")
+        self._client = client or Client()
+        self.session = self._client.session(name)
+        self._version = self._rounds_before = 0
+
+    def start(
+        self,
+        grid: Grid,
+        initial_arrays: ArrayRecord,
+        num_rounds: int = 3,
+        timeout: float = 3600,
+        train_config: ConfigRecord | None = None,
+        evaluate_config: ConfigRecord | None = None,
+        evaluate_fn: Evaluate | None = None,
+    ) -> Result:
+        """Runs those of `num_rounds` that the session has not had yet, under their own numbers."""
+        tensors = _tensors(initial_arrays)
+        self._client.create(self.session.name, parameters=tensors, if_exists="keep", **self._settings)
+        arrays = self._current(initial_arrays)
+        done = self._rounds_before = self.session.status()["step"]
+        if done:
+            log(INFO, "Resuming session %r after round %s", self.session.name, done)
+        evaluate = evaluate_fn and (lambda number, arrays: evaluate_fn(number + done, arrays))
+        left = max(0, num_rounds - done)
+        result = super().start(grid, arrays, left, timeout, train_config, evaluate_config, evaluate)
+        result.arrays = result.arrays or arrays
+        for field in ("train_metrics_clientapp", "evaluate_metrics_clientapp", "evaluate_metrics_serverapp"):
+            setattr(result, field, {number + done: m for number, m in getattr(result, field).items()})
+        return result
+
+    def configure_train(self, server_round: int, *rest: Any) -> Iterable[Message]:
+        return super().configure_train(server_round + self._rounds_before, *rest)  # type: ignore[no-any-return]
+
+    def configure_evaluate(self, server_round: int, *rest: Any) -> Iterable[Message]:
+        return super().configure_evaluate(server_round + self._rounds_before, *rest)  # type: ignore[no-any-return]
+
+    def aggregate_train(
+        self, server_round: int, replies: Iterable[Message]
+    ) -> tuple[ArrayRecord | None, MetricRecord | None]:
+        status = self.session.status()
+        if status["round"]["received"]:  # from a Flower server that died while it sent them
+            self.session.abandon_round(base_version=self._version)
+        answered, _ = self._check_and_log_replies(replies, is_train=True, validate=False)
+        accepted = [reply.content for reply in answered if self._contribute(reply)]
+        if not accepted or not self._close():
+            return None, None
+        # The clients' metrics carry no noise.
+        metrics = None if status["privacy"] else self.train_metrics_aggr_fn(accepted, self.weighted_by_key)
+        return self._current(status["tensors"]), metrics
+
+    def _current(self, order: Iterable[str]) -> ArrayRecord:
+        """The session's parameters, in the order of the names: many clients pair arrays by position."""
+        parameters = self.session.parameters()
+        self._version = parameters.version
+        return ArrayRecord({name: Array(parameters[name]) for name in dict.fromkeys([*order, *parameters])})
+
+    def _contribute(self, reply: Message) -> bool:
+        node, arrays, metrics = reply.metadata.src_node_id, reply.content.array_records, reply.content.metric_records
+        try:
+            numbers = {k: v for record in metrics.values() for k, v in record.items() if not isinstance(v, list)}
+            if len(arrays) != 1 or self.weighted_by_key not in numbers:
+                raise Invalid(f"a reply needs one ArrayRecord, and the metric {self.weighted_by_key!r}")
+            self.session.submit(
+                parameters=_tensors(*arrays.values()),
+                client=str(node),
+                base_version=self._version,
+                weight=numbers.pop(self.weighted_by_key),
+                metrics={name: value for name, value in numbers.items() if math.isfinite(value)},
+            )
+        except (Invalid, Conflict) as error:
+            log(WARNING, "The reply of node %s is left out: %s", node, error.detail)
+            return False
+        return True
+
+    def _close(self) -> bool:
+        """Ends the round, unless its quorum has, and says whether the model moved."""
+        status = self.session.status()
+        received, least = status["round"]["received"], status["round"]["min_clients"]
+        if received:
+            end = self.session.close_round if received >= least else self.session.abandon_round
+            status["version"] = end(base_version=self._version)
+        if status["version"] == self._version:
+            log(WARNING, "The round was abandoned: it had too few replies, or its result was not finite")
+        return bool(status["version"] != self._version)
