@@ -29,7 +29,9 @@ def test_the_mean_is_right_for_weights_of_any_size(client, pairs):
     federation = {"quorum": len(pairs)}
     session = client.create("any-weights", parameters={"w": 0}, federation=federation, if_exists="replace")
     for i, (weight, value) in enumerate(pairs):
-        session.submit(deltas={"w": value}, client=str(i), base_version=0, weight=weight, metrics={"m": value})
+        session.submit(
+            deltas={"w": value}, client=str(i), base_version=0, weight=weight, metrics={"m": value}
+        )
     exact = sum(Fraction(w) * Fraction(v) for w, v in pairs) / sum(Fraction(w) for w, _ in pairs)
     assert session.parameters()["w"] == pytest.approx(float(exact), abs=1e-8)
     assert session.history()[-1]["metrics"]["m"] == pytest.approx(float(exact), abs=1e-8)
@@ -100,7 +102,12 @@ def test_robust_aggregators_with_two_attackers(federate, aggregator, expected, c
 @pytest.mark.parametrize(("aggregator", "variance"), [("mean", 0.002), ("median", 0.0)])
 def test_buffers_bypass_the_optimizer_and_keep_their_dtypes(federate, aggregator, variance):
     def model(w, var, count, seen):
-        return {"w": np.float32(w), "bn.running_var": np.float32(var), "n": np.int64(count), "seen": np.bool_(seen)}
+        return {
+            "w": np.float32(w),
+            "bn.running_var": np.float32(var),
+            "n": np.int64(count),
+            "seen": np.bool_(seen),
+        }
 
     session = federate(model(0, 0.01, 9, False), {"name": "fedadam"}, quorum=3, aggregator=aggregator)
     for i, (var, count) in enumerate([(0, 2**60 + 1), (0.006, 4), (0, 5)]):
@@ -138,7 +145,9 @@ def test_int8_deltas_are_scaled_block_by_block(federate, block_size, federation)
     levels = rng.integers(-128, 128, (70, 1001), np.int8)
     scales = rng.uniform(size=-(-levels.size // block_size)).astype(np.float32)
     session = federate({"w": np.zeros(levels.shape)}, quorum=1, **federation)
-    session.submit(deltas={"w": levels}, scales={"w": scales}, block_size=block_size, client="a", base_version=0)
+    session.submit(
+        deltas={"w": levels}, scales={"w": scales}, block_size=block_size, client="a", base_version=0
+    )
     expected = levels.ravel() * scales.astype(float)[np.arange(levels.size) // block_size]
     np.testing.assert_array_equal(session.parameters()["w"].ravel(), expected)
 
@@ -154,4 +163,6 @@ def test_error_feedback_keeps_rounding_from_adding_up(federate, to, share):
         round.parameters["w"] += delta["w"]
         assert round.submit(round.parameters)
     one_rounding = {"float16": 2**-20, "bfloat16": 2**-17, "int8": 1 / 254}[to]
-    np.testing.assert_allclose(session.parameters()["w"], 30 * delta["w"].astype(float), 0, 1.01 * one_rounding)
+    np.testing.assert_allclose(
+        session.parameters()["w"], 30 * delta["w"].astype(float), 0, 1.01 * one_rounding
+    )

@@ -39,7 +39,9 @@ def test_fedasync_follows_its_formula(client, arrivals):
     for version, (behind, _, y) in enumerate(arrivals):
         stale = min(behind, version)
         model = {"w": y, "running_var": y, "n": np.int32(behind)}
-        assert session.submit(parameters=model, client="a", base_version=version - stale).version == version + 1
+        assert (
+            session.submit(parameters=model, client="a", base_version=version - stale).version == version + 1
+        )
         x, n = x + 0.9 / (1 + stale) * (y - x), max(n, behind)
     assert dict(session.parameters()) == pytest.approx({"w": x, "running_var": x, "n": n}, abs=1e-12)
 
@@ -67,7 +69,11 @@ def test_elastic_averaging_pulls_both_ways_and_a_repeat_gets_its_own_reply(feder
     session = federate({"w": centre, "running_mean": centre, "n": np.int8(0)}, mode="elastic", alpha=0.25)
     sent = []
     for i, y in enumerate(rng.normal(size=(6, 3))):
-        request = {"parameters": {"w": y, "running_mean": y, "n": np.int8(i)}, "client": "ab"[i % 2], "key": str(i)}
+        request = {
+            "parameters": {"w": y, "running_mean": y, "n": np.int8(i)},
+            "client": "ab"[i % 2],
+            "key": str(i),
+        }
         reply, pull = session.submit(**request), 0.25 * (y - centre)
         centre = centre + pull
         np.testing.assert_allclose([reply["w"], reply["running_mean"]], [y - pull] * 2, atol=1e-15)

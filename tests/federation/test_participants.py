@@ -92,7 +92,9 @@ def test_torch_models_federate_with_their_buffers_and_tied_weights(client, name)
 
     torch.manual_seed(0)
     models, merged = [build(), build()], build()
-    session = client.create(name, parameters=tensors_of(merged), buffers=buffers_of(merged), federation={"quorum": 2})
+    session = client.create(
+        name, parameters=tensors_of(merged), buffers=buffers_of(merged), federation={"quorum": 2}
+    )
     for i, model in enumerate(models):
         round = next(session.rounds(str(i)))
         load(model, round.parameters)

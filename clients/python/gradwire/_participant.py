@@ -109,7 +109,11 @@ class RoundCalls:
         tensors, errors = self._upload({name: as_array(name, value) for name, value in parameters.items()})
         try:
             reply = yield from participant.session._submit(
-                client=participant.client, base_version=self.version, weight=weight, metrics=metrics, **tensors
+                client=participant.client,
+                base_version=self.version,
+                weight=weight,
+                metrics=metrics,
+                **tensors,
             )
         except (Stale, NotInCohort, AlreadyContributed):
             participant.sat_out = None

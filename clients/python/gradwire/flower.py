@@ -96,9 +96,15 @@ class Strategy(FedAvg):  # type: ignore[misc]
         return ArrayRecord({name: Array(parameters[name]) for name in dict.fromkeys([*order, *parameters])})
 
     def _contribute(self, reply: Message) -> bool:
-        node, arrays, metrics = reply.metadata.src_node_id, reply.content.array_records, reply.content.metric_records
+        node, arrays, metrics = (
+            reply.metadata.src_node_id,
+            reply.content.array_records,
+            reply.content.metric_records,
+        )
         try:
-            numbers = {k: v for record in metrics.values() for k, v in record.items() if not isinstance(v, list)}
+            numbers = {
+                k: v for record in metrics.values() for k, v in record.items() if not isinstance(v, list)
+            }
             if len(arrays) != 1 or self.weighted_by_key not in numbers:
                 raise Invalid(f"a reply needs one ArrayRecord, and the metric {self.weighted_by_key!r}")
             self.session.submit(
