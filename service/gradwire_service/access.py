@@ -62,7 +62,8 @@ class Gate:
             origin.partition(b"://")[2] != host and origin.decode("latin-1") not in self._config.cors_origins
         ):
             raise Forbidden(
-                f"Origin {quoted(origin.decode('latin-1'))} may not call this server; allow it with --cors-origin"
+                f"Origin {quoted(origin.decode('latin-1'))} may not call this server; "
+                "allow it with --cors-origin"
             )
 
 
@@ -77,18 +78,18 @@ def _is_own(host: bytes, bound: str) -> bool:
 
 
 async def admit_participant(scope: Scope, token: str) -> None:
-    participant = await tokens.verify(scope["gradwire.fleet"], token)
+    participant = await tokens.verify(scope["gradwire.context"].fleet, token)
     name, _, rest = scope["path"].removeprefix(_SESSIONS).partition("/")
     if (scope["method"], rest) not in _FOR_PARTICIPANTS or unquote(name) != participant.session:
         raise Forbidden(
-            f"this token is good only for the status and parameters of session {quoted(participant.session)}, "
-            f"and for contributing to it as {quoted(participant.client)}"
+            f"this token is good only for session {quoted(participant.session)}: for its status and "
+            f"parameters, and for contributing to it as {quoted(participant.client)}"
         )
     scope["gradwire.token"], scope["gradwire.participant"] = token, participant
-    scope["gradwire.client"] = participant.client
+    scope["gradwire.connection"].hold.owner = participant
 
 
 async def confirm(scope: Scope) -> None:
     """A token may have been revoked, or its session replaced, during an upload or a wait."""
     if token := scope.get("gradwire.token"):
-        await tokens.verify(scope["gradwire.fleet"], token)
+        await tokens.verify(scope["gradwire.context"].fleet, token)

@@ -1,28 +1,42 @@
 """The ASGI application: FastAPI's routes behind one boundary for access, errors and metrics."""
 
 import logging
+import re
 import time
 from functools import cache
 
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
-from starlette.types import Message, Receive, Scope, Send
+from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from gradwire.errors import Error, MethodNotAllowed, NoRoom, NotFound
 from gradwire_service import access, metrics, openapi, responses
-from gradwire_service.config import Config
+from gradwire_service.context import Context
 from gradwire_service.routes import OPERATIONS
+from gradwire_service.routes.tensors import step
 from gradwire_service.routing import BareRoute
-from gradwire_workers.fleet import Fleet
 from gradwire_workers.schema import quoted
 
 _log = logging.getLogger("gradwire.requests")
+_STEP = re.compile("/v1/sessions/(?P<name>[^/]+)/step")
+
+
+def build(context: Context) -> ASGIApp:
+    if not context.config.cors_origins:
+        return App(context)
+    return CORSMiddleware(
+        App(context),
+        allow_origins=context.config.cors_origins,
+        allow_methods=["*"],
+        allow_headers=["*"],
+        expose_headers=["Retry-After", "Preference-Applied"],
+    )
 
 
 class App:
-    def __init__(self, config: Config, fleet: Fleet) -> None:
-        self._config, self._fleet = config, fleet
-        self._gate = access.Gate(config)
+    def __init__(self, context: Context) -> None:
+        self._context, self._gate = context, access.Gate(context.config)
         self._api = api = FastAPI(title="gradwire", docs_url=None, redoc_url=None, redirect_slashes=False)
         api.openapi = cache(openapi.document)  # type: ignore[method-assign]
         for operation in OPERATIONS:
@@ -33,24 +47,34 @@ class App:
             api.add_exception_handler(kind, _refuse)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        started, status = time.perf_counter(), 0
+        started, status, connection = time.perf_counter(), 0, scope["gradwire.connection"]
 
-        async def noting_status(message: Message) -> None:
+        async def noting(message: Message) -> None:
             nonlocal status
             status = message.get("status", status)
             await send(message)
+            connection.moved_bytes += len(message.get("body", b""))
 
-        scope["path"] = scope["raw_path"].decode("latin-1").rstrip("/") or "/"
-        scope["gradwire.config"], scope["gradwire.fleet"] = self._config, self._fleet
+        path = scope["path"] = scope["raw_path"].decode("latin-1").rstrip("/") or "/"
+        scope["gradwire.context"], scope["gradwire.headers"] = self._context, dict(scope["headers"])
         try:
+            respond: ASGIApp = self._api
             try:
-                if token := self._gate.admit(scope["path"], dict(scope["headers"])):
+                if token := self._gate.admit(path, scope["gradwire.headers"]):
                     await access.admit_participant(scope, token)
-            except Error as error:
-                await responses.problem(error)(scope, receive, noting_status)
-            else:
-                await self._api(scope, receive, noting_status)
+                # FastAPI's own layers cost 28 µs, which is a good part of a small step.
+                if scope["method"] == "POST" and (found := _STEP.fullmatch(path)):
+                    scope["endpoint"], scope["path_params"] = step, found.groupdict()
+                    respond = await step(Request(scope, receive))
+            except Exception as error:
+                respond = await _refuse(Request(scope), error)
+                if not isinstance(error, Error | MemoryError):
+                    _log.exception("a request failed")
+            await respond(scope, receive, noting)
         finally:
+            if connection.hold:
+                connection.hold.release()
+            connection.hold.owner = None
             route, seconds = getattr(scope.get("endpoint"), "__name__", "none"), time.perf_counter() - started
             metrics.observe(route, status, seconds)
             if _log.isEnabledFor(logging.DEBUG):

@@ -6,17 +6,17 @@ from fastapi import Request, Response
 
 from gradwire.dtypes import Tensor
 from gradwire.errors import Invalid
-from gradwire_service import bodies, responses
-from gradwire_service.routing import NoQuery, config_of, fleet_of, query_of, session_of
+from gradwire_service import access, bodies, responses
+from gradwire_service.routing import NoQuery, context_of, fleet_of, header_of, query_of, session_of
 from gradwire_workers.contract import VERBS, Command, Payload
 
 _LONGEST_KEY = 255
 
 
 def idempotency_of(request: Request) -> tuple[str, int]:
-    headers = request.headers
     # The header is a quoted string by its draft standard, and a bare one by common use.
-    key, sequence = headers.get("idempotency-key", "").strip('"'), headers.get("idempotency-sequence", "0")
+    key = header_of(request, b"idempotency-key").strip('"')
+    sequence = header_of(request, b"idempotency-sequence") or "0"
     if len(key) > _LONGEST_KEY:
         raise Invalid(f"an Idempotency-Key has at most {_LONGEST_KEY} characters")
     if not (sequence.isascii() and sequence.isdecimal() and len(sequence) < 16):
@@ -27,15 +27,17 @@ def idempotency_of(request: Request) -> tuple[str, int]:
 def command_of(request: Request, verb: str, **options: Any) -> Command:
     if not options and request.scope["query_string"]:
         query_of(request, NoQuery)
-    return Command(
+    command = Command(
         verb,
         session_of(request),
         *idempotency_of(request),
-        minimal="return=minimal" in request.headers.get("prefer", ""),
-        client=request.scope.get("gradwire.client"),
-        limits=config_of(request).limits.tensors,
+        minimal="return=minimal" in header_of(request, b"prefer"),
+        limits=context_of(request).config.tensor_limits,
         **options,
     )
+    if participant := request.scope.get("gradwire.participant"):
+        command.client, command.session_id = participant.client, participant.session_id
+    return command
 
 
 async def run(request: Request, verb: str, **options: Any) -> Response:
@@ -48,7 +50,9 @@ async def run(request: Request, verb: str, **options: Any) -> Response:
         return staged[0]
 
     try:
-        body = await bodies.receive(request, config_of(request).limits, VERBS[verb].tensors, stage)
+        body = await bodies.receive(request, VERBS[verb].tensors, stage)
+        if command.client is not None:
+            await access.confirm(request.scope)
     except BaseException:
         for payload in staged:
             fleet.release(payload)

@@ -1,29 +1,37 @@
-"""Turns a JSON body into fields and arrays, so that workers and the log know only one format."""
+"""Turns a JSON body into fields and arrays, so that workers and the log know only one format.
+
+It walks the outer objects itself: a parser given the whole body would hold the GIL for as long as it took,
+build a Python float for every number, and keep the last of two equal names without a word.
+"""
 
 import codecs
+import json
 import math
 import re
-from array import array
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import Any
 
 import msgspec
 import numpy as np
 
 from gradwire import codec
 from gradwire.dtypes import BY_CODE, BY_NAME, Tensor, is_float
-from gradwire.errors import Invalid, NotFinite, Unreadable
+from gradwire.errors import Invalid, TooLarge, Unreadable
+from gradwire_service import json_tensors
+from gradwire_service.limits import Limits
 from gradwire_workers.schema import Model, quoted
 
-# Numbers are parsed a piece at a time: that bounds both the Python floats alive and the hold on the GIL.
-_PIECE_BYTES = 1 << 18
-_NUMBER_BYTES = b"0123456789+-.eE \t\r\n"
-_MOST_DIMENSIONS = 64
-_BARE_WORD = re.compile(rb'("(?:[^"\\]++|\\.)*+")|(-?(?:Infinity|Inf|inf)|NaN|nan|NA)')
-_NOT_A_NUMBER = re.compile(rb'"(?:[^"\\]|\\.){0,30}"?|null|true|false|\{')
-
-_members = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
-_numbers = msgspec.json.Decoder(list[float]).decode
+_DEEPEST_FIELD = 32
+_SPACE, _STRING = rb"[ \t\r\n]*+", rb'"(?:[^"\\]++|\\.)*+"'
+_skip_space = re.compile(_SPACE).match
+_open_object = re.compile(rb"\{%s(\})?" % _SPACE).match
+_name = re.compile(rb"%s(%s)%s:%s" % (_SPACE, _STRING, _SPACE, _SPACE)).match
+_after_member = re.compile(rb"%s(?:,|(\}))" % _SPACE).match
+_nothing = re.compile(rb"null|\[%s\]" % _SPACE).match
+_scalar = re.compile(rb"%s|[^,}]*+" % _STRING).match
+_to_bracket = re.compile(rb'(?:[^"{}\[\]]++|%s)*+(?:([{\[])|[}\]])' % _STRING).match
 
 
 @dataclass(slots=True)
@@ -38,56 +46,157 @@ class _Flat(Model):
     dtype: str | None = None
 
 
-def read(body: Tensor, tensor_fields: Collection[str]) -> Document:
-    text = body.data[3:] if body[:3].tobytes() == codecs.BOM_UTF8 else body.data
-    try:
-        try:
-            return _read(text, tensor_fields)
-        except msgspec.DecodeError:
-            # Python and R write NaN bare. Quoting such words lets the error name the tensor that holds one.
-            return _read(_BARE_WORD.sub(lambda found: found[1] or b'"%s"' % found[2], text), tensor_fields)
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise Unreadable(f"the body is not a JSON object in UTF-8: {error}") from None
+def read(body: Tensor, tensor_fields: Collection[str], limits: Limits) -> Document:
+    return _Reader(body.data, limits).document(tensor_fields)
 
 
-def _read(text: memoryview | bytes, tensor_fields: Collection[str]) -> Document:
-    document = Document()
-    for name, raw in (_members(text) if len(text) else {}).items():
-        try:
-            if name not in tensor_fields:
-                document.fields[name] = msgspec.json.decode(raw)
-                continue
-            # R writes an empty named list as [], and other languages an absent field as null.
-            given = {} if len(raw) < 5 and bytes(raw) in (b"null", b"[]") else _members(raw)
-        except msgspec.ValidationError as error:
-            wanted = (
-                'an object of names and tensors, as in {"w": [1, 2]}' if name in tensor_fields else "finite"
-            )
-            raise Invalid(f"{quoted(name)} must be {wanted}: {error}") from None
-        for tensor, value in given.items():
-            where = f"{name} {quoted(tensor)}"
-            if memoryview(value)[0] == ord("{"):
-                document.flat.add(tensor)
-                document.tensors[codec.tagged(name, tensor)] = _with_shape(where, _members(value))
+class _Reader:
+    def __init__(self, text: memoryview, limits: Limits) -> None:
+        self._text, self._limits = text, limits
+        self._at = 3 if bytes(text[:3]) == codecs.BOM_UTF8 else 0
+        self._room = limits.fields_bytes
+
+    def document(self, tensor_fields: Collection[str]) -> Document:
+        document = Document()
+        self._take(_skip_space)
+        if self._at == len(self._text):
+            return document
+        if self._text[self._at] != ord("{") or 0 in self._text[:2]:
+            raise Unreadable(f"the body is {self._what_else()}")
+        for name in self._members("the body"):
+            if name in tensor_fields:
+                self._tensors(name, document)
             else:
-                document.tensors[codec.tagged(name, tensor)] = _nested(where, memoryview(value))
-    return document
+                document.fields[name] = self._field(quoted(name))
+        self._take(_skip_space)
+        if self._at != len(self._text):
+            raise self._expected("nothing more")
+        return document
+
+    def _what_else(self) -> str:
+        start = bytes(self._text[:8])
+        if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, b"{\0", b"\0{")):
+            return "UTF-16; save it as UTF-8"
+        if kind := codec.lookalike(start):
+            return f"{kind}; send JSON, or a file saved with the safetensors library"
+        return f'not a JSON object such as {{"name": ...}}: it starts with {self._ahead()}'
+
+    def _take(self, match: Any) -> Any:
+        """Moves past a pattern, if it is next. The bound keeps any one match brief."""
+        if found := match(self._text, self._at, self._at + self._limits.fields_bytes):
+            self._at = found.end()
+        return found
+
+    def _ahead(self) -> str:
+        return quoted(bytes(self._text[self._at : self._at + 20]).decode(errors="replace"))
+
+    def _expected(self, what: str) -> Unreadable:
+        self._take(_skip_space)
+        if self._at == len(self._text):
+            return Unreadable(f"the JSON is cut short: {what} should follow")
+        return Unreadable(f"the JSON has {self._ahead()} at byte {self._at}, where {what} should be")
+
+    def _members(self, where: str) -> Iterator[str]:
+        """The names of the object that is next. The caller reads each one's value."""
+        seen: set[str] = set()
+        closed = self._take(_open_object)[1]
+        while not closed:
+            if not (found := self._take(_name)):
+                raise self._expected("a name in double quotes and a colon")
+            name = _parse(f"a name in {where}", found[1])
+            if name in seen:
+                raise Unreadable(f"{where} names {quoted(name)} twice")
+            if len(seen) >= max(self._limits.tensors, 100):
+                raise TooLarge(f"{where} is past the limit of {self._limits.tensors} names (--max-tensors)")
+            if self._at == len(self._text):
+                raise self._expected("a value")
+            seen.add(name)
+            yield name
+            if not (found := self._take(_after_member)):
+                raise self._expected("a comma or a closing brace")
+            closed = found[1]
+
+    def _field(self, where: str) -> Any:
+        start, depth = self._at, 0
+        if self._text[start] not in b"{[":
+            self._take(_scalar)
+        while (depth or self._at == start) and self._at - start <= self._room:
+            if not (found := self._take(_to_bracket)):
+                self._at = len(self._text)
+                break
+            depth += 1 if found[1] else -1
+            if depth > _DEEPEST_FIELD:
+                raise Invalid(f"{where} is nested more than {_DEEPEST_FIELD} deep")
+        self._room -= self._at - start
+        if self._room <= 0:
+            raise TooLarge(
+                f"{where} is not a field of tensors, and takes the others past their limit of "
+                f"{self._limits.fields_bytes} bytes (--max-fields)"
+            )
+        return _parse(where, bytes(self._text[start : self._at]))
+
+    def _tensors(self, name: str, document: Document) -> None:
+        if self._text[self._at] != ord("{"):
+            # R writes an empty named list as [], and other languages an absent field as null.
+            if self._take(_nothing):
+                return
+            raise Invalid(f'{quoted(name)} must be an object of names and tensors, as in {{"w": [1, 2]}}')
+        for tensor in self._members(name):
+            where = f"{name} {quoted(tensor)}"
+            if self._text[self._at] == ord("{"):
+                document.flat.add(tensor)
+                document.tensors[codec.tagged(name, tensor)] = self._with_shape(where)
+            else:
+                document.tensors[codec.tagged(name, tensor)] = self._nested(where)
+
+    def _nested(self, where: str) -> Tensor:
+        tensor, self._at = json_tensors.read(where, self._text, self._at)
+        return tensor
+
+    def _with_shape(self, where: str) -> Tensor:
+        data, others, room = None, {}, self._room
+        for name in self._members(where):
+            if name == "data" and self._text[self._at] != ord("{"):
+                data = self._nested(where)
+            elif name in ("0", "data"):
+                raise Invalid(
+                    f"{where} holds an object; a typed array needs Array.from() before JSON.stringify"
+                )
+            else:
+                others[name] = self._field(f"{where}: {quoted(name)}")
+        self._room = room  # none of it is kept
+        if data is None:
+            raise Invalid(f'{where} must be a number, a nested list or {{"shape": [...], "data": [...]}}')
+        form = _Flat.parse(others, where, ["data"])
+        if len(form.shape) > json_tensors.MOST_DIMENSIONS or not all(0 <= n < 2**40 for n in form.shape):
+            raise Invalid(f"{where}: a shape is a few lengths, none of them negative")
+        if math.prod(form.shape) != data.size or (data.ndim > 1 and data.shape != tuple(form.shape)):
+            given = f"data of shape {list(data.shape)}" if data.ndim > 1 else f"{data.size} numbers"
+            raise Invalid(f"{where} has shape {form.shape}, which does not fit its {given}")
+        try:
+            return _cast(where, data, form.dtype).reshape(form.shape)
+        except ValueError:
+            raise Invalid(f"{where}: shape {form.shape} is too large") from None
 
 
-def _with_shape(where: str, members: dict[str, msgspec.Raw]) -> Tensor:
-    if "data" not in members:
-        hint = "; a typed array needs Array.from() before JSON.stringify" if "0" in members else ""
-        raise Invalid(f'{where} must be a number, a nested list or {{"shape": [...], "data": [...]}}{hint}')
-    data = _nested(where, memoryview(members.pop("data")))
-    form = _Flat.parse({name: msgspec.json.decode(raw) for name, raw in members.items()}, where, ["data"])
-    if len(form.shape) > _MOST_DIMENSIONS or not all(0 <= length < 2**40 for length in form.shape):
-        raise Invalid(f"{where}: a shape is a few lengths, none of them negative")
-    if math.prod(form.shape) != data.size or (data.ndim > 1 and data.shape != tuple(form.shape)):
-        raise Invalid(f"{where} has shape {form.shape}, which does not fit its {data.size} numbers")
+def _parse(where: str, text: bytes) -> Any:
     try:
-        return _cast(where, data, form.dtype).reshape(form.shape)
-    except ValueError:
-        raise Invalid(f"{where}: shape {form.shape} is too large") from None
+        value = msgspec.json.decode(text)
+        if b"{" in text:
+            codec.refuse_repeats(where, text)
+        return value
+    except (msgspec.DecodeError, ValueError) as error:
+        with suppress(ValueError):  # Python writes NaN bare, and only its own parser reads that
+            _require_finite(where.strip("'"), json.loads(text))
+        raise Unreadable(f"{where} is not valid JSON in UTF-8: {error}") from None
+
+
+def _require_finite(path: str, value: Any) -> None:
+    if isinstance(value, float) and not math.isfinite(value):
+        raise Invalid(f"{quoted(path)} is {value}; it must be finite")
+    if isinstance(value, dict | list):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            _require_finite(f"{path[:120]}.{key}", item)
 
 
 def _cast(where: str, data: Tensor, name: str | None) -> Tensor:
@@ -102,60 +211,3 @@ def _cast(where: str, data: Tensor, name: str | None) -> Tensor:
     if not fits.all():
         raise Invalid(f"{where} holds {data[~fits].flat[0]}, which {dtype} cannot hold")
     return cast
-
-
-def _nested(where: str, text: memoryview) -> Tensor:
-    """Valid JSON for a number or for nested lists of them. Its brackets and commas alone give the shape."""
-    skeleton, values, carried = bytearray(), array("d"), b""
-    for start in range(0, len(text), _PIECE_BYTES):
-        piece = bytes(text[start : start + _PIECE_BYTES])
-        marks = piece.translate(None, _NUMBER_BYTES)
-        skeleton += marks
-        if marks.translate(None, b"[],"):
-            raise _not_a_number(where, text)
-        if b"[" in marks or b"]" in marks:
-            piece = piece.replace(b"[", b"").replace(b"]", b"")
-        last = start + _PIECE_BYTES >= len(text)
-        whole, _, carried = (carried + piece, b"", b"") if last else (carried + piece).rpartition(b",")
-        if whole.strip(b", \t\r\n"):
-            try:
-                values.fromlist(_numbers(b"[%s]" % whole))
-            except msgspec.ValidationError:
-                raise NotFinite(f"{where} holds a number too large for float64") from None
-            except msgspec.DecodeError:
-                raise _ragged(where) from None
-    shape = _shape(where, skeleton)
-    if shape and shape[-1] == 1 and not values:
-        shape[-1] = 0
-    if len(values) != math.prod(shape):
-        raise _ragged(where)
-    return np.frombuffer(values, float).reshape(shape) if values else np.empty(shape)
-
-
-def _shape(where: str, skeleton: bytearray) -> list[int]:
-    start = skeleton[: _MOST_DIMENSIONS + 1]
-    depth = len(start) - len(start.lstrip(b"["))
-    if depth > _MOST_DIMENSIONS:
-        raise Invalid(f"{where} is nested more than {_MOST_DIMENSIONS} deep")
-    shape: list[int] = []
-    item = b""
-    for level in range(1, depth + 1):
-        # The first list of this level ends where this many brackets first close together.
-        length = skeleton.find(b"]" * level) + level - (depth - level)
-        shape.insert(0, max(1, (length - 1) // (len(item) + 1)))
-        item = b"[%s%s]" % ((item + b",") * (shape[0] - 1), item)
-    if item != skeleton:
-        raise _ragged(where)
-    return shape
-
-
-def _ragged(where: str) -> Invalid:
-    return Invalid(f"{where} is ragged: the lists at each depth must all have one length")
-
-
-def _not_a_number(where: str, text: memoryview) -> Invalid:
-    found = _NOT_A_NUMBER.search(text)
-    word = bytes(found[0]).decode(errors="replace") if found else ""
-    if word == "null" or word.strip('"-') in ("NaN", "nan", "NA", "Infinity", "Inf", "inf"):
-        return NotFinite(f"{where} holds {word}; values must be finite numbers")
-    return Invalid(f"{where} holds {'an object' if word == '{' else word}, which is not a number")

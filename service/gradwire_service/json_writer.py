@@ -1,5 +1,6 @@
-"""Turns a worker's binary reply into JSON."""
+"""Turns a worker's binary reply into JSON, a piece at a time, so that the whole text is never in memory."""
 
+import math
 from collections.abc import Collection, Iterator
 
 import numpy as np
@@ -8,37 +9,40 @@ import orjson
 from gradwire import codec
 from gradwire.dtypes import Tensor, is_float
 
-_PIECE_ELEMENTS = 1 << 15
+_PIECE_ELEMENTS = 1 << 14
+_MOST_EMPTY_LISTS = 1024
 
 
-def write(body: Tensor, flat: Collection[str]) -> list[bytes]:
-    """The JSON, in pieces. Parameters named in `flat` take the form {"shape", "data"}."""
+def write(body: Tensor, flat: Collection[str]) -> Iterator[bytes | memoryview]:
+    """Parameters named in `flat` take the form {"shape", "data"}."""
     fields, tensors = codec.decode(body)
-    pieces = [orjson.dumps(fields)[:-1]]
+    yield orjson.dumps(fields)[:-1]
     for field, named in codec.by_field(tensors, "parameters").items():
-        pieces.append(b",%s:{" % orjson.dumps(field))
+        yield b",%s:{" % orjson.dumps(field)
         for index, (name, tensor) in enumerate(named.items()):
-            pieces.append(b"%s%s:" % (b"," if index else b"", orjson.dumps(name)))
-            if field == "parameters" and name in flat:
-                pieces += [
-                    b'{"shape":%s,"data":' % orjson.dumps(tensor.shape),
-                    *_nested(tensor.ravel()),
-                    b"}",
-                ]
+            yield b"%s%s:" % (b"," if index else b"", orjson.dumps(name))
+            # Shape [10**9, 0] takes no memory, but as nested lists it would.
+            hollow = not tensor.size and math.prod(filter(None, tensor.shape)) > _MOST_EMPTY_LISTS
+            if hollow or (field == "parameters" and name in flat):
+                yield b'{"shape":%s,"data":' % orjson.dumps(tensor.shape)
+                yield from _nested(tensor.ravel())
+                yield b"}"
             else:
-                pieces += _nested(tensor)
-        pieces.append(b"}")
-    return [*pieces, b"}"]
+                yield from _nested(tensor)
+        yield b"}"
+    yield b"}"
 
 
-def _nested(tensor: Tensor) -> Iterator[bytes]:
+def _nested(tensor: Tensor) -> Iterator[bytes | memoryview]:
     if tensor.size <= _PIECE_ELEMENTS:
         yield _whole(tensor)
         return
     rows = _PIECE_ELEMENTS // tensor[0].size
     for start in range(0, len(tensor), rows or 1):
         yield b"," if start else b"["
-        yield from [_whole(tensor[start : start + rows])[1:-1]] if rows else _nested(tensor[start])
+        yield from (
+            [memoryview(_whole(tensor[start : start + rows]))[1:-1]] if rows else _nested(tensor[start])
+        )
     yield b"]"
 
 

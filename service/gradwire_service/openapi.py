@@ -10,7 +10,8 @@ from pydantic.json_schema import models_json_schema
 
 from gradwire import codec
 from gradwire_service import replies
-from gradwire_service.responses import JSON, PROBLEM
+from gradwire_service.connections import PROBLEM
+from gradwire_service.responses import JSON
 from gradwire_service.routes import OPERATIONS
 from gradwire_service.routing import Operation
 from gradwire_workers import names

@@ -78,6 +78,12 @@ class Record(BaseModel):
     lr: float | None = None
     gradient_norm: float | None = None
     metrics: dict[str, float]
+    round: int | None = None
+    participants: list[str] | None = None
+    staleness: list[int] | int | None = Field(None, description="Of each participant, or of a plain step.")
+    weights: list[float] | None = Field(None, description="Of each participant; absent under privacy.")
+    selected: list[str] | None = Field(None, description="The participants that Krum or Bulyan kept.")
+    abandoned: list[dict[str, Any]] | None = Field(None, description="Rounds given up at this version.")
 
 
 class History(BaseModel):

@@ -1,7 +1,7 @@
 """Sends replies and problems, in the format that the client asked for."""
 
 import asyncio
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import orjson
@@ -12,44 +12,62 @@ from gradwire import codec
 from gradwire.errors import Error
 from gradwire_service import json_writer
 from gradwire_service.bodies import BINARY_TYPES
+from gradwire_service.connections import PROBLEM
+from gradwire_service.limits import SMALL_BYTES
+from gradwire_service.routing import Sized, header_of
 from gradwire_workers.contract import Reply
 
 JSON = "application/json"
-PROBLEM = "application/problem+json"
 
 _SLICE_BYTES = 1 << 20
-_ON_THE_LOOP_BYTES = 1 << 16
 
 
-class Pieces(Response):
-    """A body that is sent from where it lies. `owner` stays alive until then, for others to share."""
+class Whole(Sized):
+    """A body that is sent from where it lies."""
 
-    def __init__(
-        self, status: int, media_type: str, pieces: Sequence[bytes | memoryview], owner: object = None
-    ) -> None:
-        self.status_code, self._pieces, self._owner = status, pieces, owner
-        self._size = sum(map(len, pieces))
-        self.raw_headers = [(b"content-type", media_type.encode()), (b"content-length", b"%d" % self._size)]
+    def __init__(self, status: int, media_type: str, data: bytes | memoryview, source: object = None) -> None:
+        self.status_code, self._data, self.size, self.source = status, data, len(data), source or data
+        self.raw_headers = [(b"content-type", media_type.encode()), (b"content-length", b"%d" % self.size)]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
-        pieces, left = self._pieces, self._size
-        if len(pieces) > 1 and left <= _SLICE_BYTES:
-            pieces = [b"".join(pieces)]
-        # In slices, because uvicorn applies back-pressure only between sends.
-        for piece in pieces:
-            for start in range(0, len(piece), _SLICE_BYTES):
-                part = piece[start : start + _SLICE_BYTES]
-                left -= len(part)
-                await send({"type": "http.response.body", "body": part, "more_body": left > 0})
+        await self.start(scope, send)
+        if self.size <= SMALL_BYTES:
+            await send({"type": "http.response.body", "body": self._data})
+            return
+        # In slices, since uvicorn applies back-pressure only between sends. The empty one waits for the rest.
+        for start in range(0, self.size, _SLICE_BYTES):
+            part = memoryview(self._data)[start : start + _SLICE_BYTES]
+            await send({"type": "http.response.body", "body": part, "more_body": True})
+        await send({"type": "http.response.body"})
+
+
+class Printed(Sized):
+    """JSON that is printed as the client takes it. Other requests run between its pieces."""
+
+    def __init__(self, reply: Reply, size: int, pieces: Iterator[bytes | memoryview]) -> None:
+        self.status_code, self.source, self.size, self._pieces = reply.status, reply, size, pieces
+        self.raw_headers = [(b"content-type", JSON.encode())]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self.start(scope, send)
+        transport, text = scope["gradwire.connection"].transport, bytearray()
+        for piece in self._pieces:
+            text += piece
+            if len(text) > SMALL_BYTES:
+                await send({"type": "http.response.body", "body": text, "more_body": True})
+                await asyncio.sleep(0)
+                text = bytearray()
+                if transport.is_closing():
+                    break
+        await send({"type": "http.response.body", "body": text})
 
 
 def json(fields: Mapping[str, Any], status: int = 200) -> Response:
-    return Pieces(status, JSON, [orjson.dumps(fields)])
+    return Whole(status, JSON, orjson.dumps(fields))
 
 
 def problem(error: Error) -> Response:
-    response = Pieces(error.status, PROBLEM, [orjson.dumps(error.to_problem())])
+    response = Whole(error.status, PROBLEM, orjson.dumps(error.to_problem()))
     if error.status in (429, 503):
         response.raw_headers.append((b"retry-after", b"1"))
     if error.status == 401:
@@ -58,9 +76,11 @@ def problem(error: Error) -> Response:
 
 
 def wants_binary(request: Request, otherwise: bool) -> bool:
-    accept = request.headers.get("accept", "")
+    accept = header_of(request, b"accept")
     if accept == codec.MEDIA_TYPE:
         return True
+    if accept in ("", "*/*"):
+        return otherwise
     best, choice = 0.0, otherwise
     for item in accept.lower().split(","):
         kind, _, quality = (part.strip() for part in item.partition(";"))
@@ -78,9 +98,8 @@ async def render(reply: Reply, binary: bool, flat: Collection[str] = ()) -> Resp
     if reply.body is None:
         return json(reply.fields, reply.status)
     if binary:
-        return Pieces(reply.status, codec.MEDIA_TYPE, [reply.body.data], reply)
-    if reply.body.size <= _ON_THE_LOOP_BYTES:
-        return Pieces(reply.status, JSON, json_writer.write(reply.body, flat))
-    if JSON not in reply.renderings:
-        reply.renderings[JSON] = asyncio.ensure_future(asyncio.to_thread(json_writer.write, reply.body, flat))
-    return Pieces(reply.status, JSON, await asyncio.shield(reply.renderings[JSON]), reply)
+        return Whole(reply.status, codec.MEDIA_TYPE, reply.body.data, reply)
+    pieces = json_writer.write(reply.body, flat)
+    if reply.body.size <= SMALL_BYTES:
+        return Whole(reply.status, JSON, b"".join(pieces))
+    return Printed(reply, reply.body.size, pieces)

@@ -2,15 +2,20 @@
 
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any, TypeVar
 from urllib.parse import unquote
 
 from fastapi import Request, Response
 from fastapi.routing import APIRoute
 from pydantic import BaseModel
+from starlette.types import Scope, Send
 
 from gradwire.errors import Invalid
-from gradwire_service.config import Config
+from gradwire_service import access
+from gradwire_service.connections import Connection
+from gradwire_service.context import Context
+from gradwire_service.limits import SMALL_BYTES
 from gradwire_workers import names
 from gradwire_workers.contract import Verb
 from gradwire_workers.fleet import Fleet
@@ -52,24 +57,69 @@ def route(
     return register
 
 
+class Sized(Response):
+    """A response that keeps `size` bytes of `source` in memory until it is sent. Others may share them."""
+
+    size: int
+    source: object
+
+    async def start(self, scope: Scope, send: Send) -> None:
+        hold = scope["gradwire.connection"].hold
+        if self.size > SMALL_BYTES and not hold.is_sharing:
+            hold.share(self.source, self.size, forced=True)  # a write cannot be refused once it is made
+        await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
+
+
+def has_room(request: Request, response: Response) -> bool:
+    """Whether the reply to a read fits the byte budget, in which it then counts."""
+    if not isinstance(response, Sized) or response.size <= SMALL_BYTES:
+        return True
+    return connection_of(request).hold.share(response.source, response.size, forced=False)
+
+
 class BareRoute(APIRoute):
     def get_route_handler(self) -> Any:
-        return self.endpoint
+        return self._read if self.methods == {"GET"} else self.endpoint
+
+    async def _read(self, request: Request) -> Response:
+        response: Response = await self.endpoint(request)
+        if isinstance(response, Sized) and not has_room(request, response):
+            # Waiting with the reply in hand would take the very memory that is short.
+            size = response.size
+            del response
+            await connection_of(request).hold.take(size)
+            response = await self.endpoint(request)
+        await access.confirm(request.scope)
+        return response
+
+
+def context_of(request: Request) -> Context:
+    context: Context = request.scope["gradwire.context"]
+    return context
 
 
 def fleet_of(request: Request) -> Fleet:
-    fleet: Fleet = request.scope["gradwire.fleet"]
-    return fleet
+    return context_of(request).fleet
 
 
-def config_of(request: Request) -> Config:
-    config: Config = request.scope["gradwire.config"]
-    return config
+def connection_of(request: Request) -> Connection:
+    connection: Connection = request.scope["gradwire.connection"]
+    return connection
+
+
+def header_of(request: Request, name: bytes) -> str:
+    """The header with this lower-case name, or "". Starlette's own lookup is several times slower."""
+    value: bytes = request.scope["gradwire.headers"].get(name, b"")
+    return value.decode("latin-1")
 
 
 def session_of(request: Request) -> str:
     """Routes match the path as it was sent, so that a name may hold an escaped slash."""
-    name: str = request.scope["path_params"]["name"]
+    return _session(request.scope["path_params"]["name"])
+
+
+@lru_cache(4096)
+def _session(name: str) -> str:
     try:
         return names.check(unquote(name.encode("latin-1").decode(), errors="strict"))
     except UnicodeDecodeError:

@@ -3,8 +3,10 @@
 import asyncio
 import gc
 import ipaddress
+import resource
 import signal
 import socket
+import ssl
 from collections.abc import Iterator
 from contextlib import AsyncExitStack, contextmanager
 from dataclasses import replace
@@ -13,12 +15,13 @@ from pathlib import Path
 import uvicorn
 
 from gradwire.errors import Invalid
-from gradwire_service import local_redis
-from gradwire_service.app import App
+from gradwire_service import app, local_redis
 from gradwire_service.config import Config
+from gradwire_service.context import Context
 from gradwire_workers.fleet import Fleet, Options
 
 _DRAIN_S = 30
+_OWN_FILES = 256  # descriptors that clients may not use up: Redis, logs, compiled kernels
 _KEEP_ALIVE_S = 600  # far longer than clients keep a connection, so that none meets one as it closes
 
 
@@ -30,6 +33,8 @@ class _Server(uvicorn.Server):
 
 async def serve(config: Config, options: Options, data_folder: Path | None) -> None:
     """With no `options.redis_url`, it runs a Redis of its own in `data_folder`."""
+    config.check()
+    tls, config = _tls(config), _within_descriptors(config)
     async with AsyncExitStack() as stack:
         listener = stack.enter_context(_bind(config))
         lines = []
@@ -41,10 +46,13 @@ async def serve(config: Config, options: Options, data_folder: Path | None) -> N
             # A fixed id, so that a restart owns its sessions at once instead of waiting out a heartbeat.
             options, lines = replace(options, redis_url=url, process_id="local"), [f"data        {folder}"]
         fleet = await stack.enter_async_context(Fleet.open(options))
+        context = Context(config, fleet)
+        stack.callback(asyncio.create_task(context.connections.sweep()).cancel)
         server = _Server(
             uvicorn.Config(
-                App(config, fleet),
-                http="httptools",
+                app.build(context),
+                http=context.connections.protocol,  # type: ignore[arg-type]
+                interface="asgi3",
                 ws="none",
                 lifespan="off",
                 log_config=None,
@@ -56,6 +64,9 @@ async def serve(config: Config, options: Options, data_folder: Path | None) -> N
             )
         )
 
+        server.config.load()
+        server.config.ssl = tls
+
         def drain() -> None:
             server.force_exit, server.should_exit = server.should_exit, True
             fleet.reads.end_waits()
@@ -65,9 +76,37 @@ async def serve(config: Config, options: Options, data_folder: Path | None) -> N
         gc.freeze()  # the imported modules need no collector's visits
         listener.listen(4096)
         host, port = listener.getsockname()[:2]
-        url = f"http://{f'[{host}]' if ':' in host else host}:{port}"
+        url = f"http{'s' if tls else ''}://{f'[{host}]' if ':' in host else host}:{port}"
+        if not tls and not ipaddress.ip_address(host).is_loopback:
+            lines.append(
+                "tls         off: keys and tensors travel in the clear without --tls-cert or a proxy"
+            )
         print(f"gradwire is serving on {url}", *fleet.banner(), *lines, sep="\n  ", flush=True)
         await server.serve([listener])
+
+
+def _tls(config: Config) -> ssl.SSLContext | None:
+    if config.tls_cert is None:
+        return None
+    tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    try:
+        tls.load_cert_chain(config.tls_cert, config.tls_key, password="")
+    except OSError as error:
+        raise Invalid(
+            f"cannot load --tls-cert {config.tls_cert} with --tls-key {config.tls_key or config.tls_cert}: "
+            f"{error.strerror}; they must be a PEM certificate and its key, with no passphrase"
+        ) from None
+    return tls
+
+
+def _within_descriptors(config: Config) -> Config:
+    """Raises the limit on open files, often 1,024, and lowers that on connections if it stays short."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = max(soft, config.limits.connections + _OWN_FILES)
+    files = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (files, hard))
+    most = min(config.limits.connections, max(files // 2, files - _OWN_FILES))
+    return replace(config, limits=replace(config.limits, connections=most))
 
 
 def _bind(config: Config) -> socket.socket:

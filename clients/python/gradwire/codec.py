@@ -27,7 +27,6 @@ _LOOKALIKES = {
     b"PK\x03\x04": "a zip file (torch.save or .npz)",
     **dict.fromkeys((b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05"), "a pickle"),
     b"\x1f\x8b": "gzip",
-    b"{": "JSON",
 }
 
 _Size = Annotated[int, msgspec.Meta(ge=0)]
@@ -86,15 +85,31 @@ def pack(fields: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Tensor:
     return body
 
 
+def lookalike(start: bytes) -> str | None:
+    """What a file is, if it begins as one that people send in place of safetensors."""
+    return next((kind for magic, kind in _LOOKALIKES.items() if start.startswith(magic)), None)
+
+
+def refuse_repeats(where: str, text: bytes | str) -> None:
+    """Raises if an object in this valid JSON has a name twice. Fast parsers keep the last, in silence."""
+
+    def check(pairs: list[tuple[str, Any]]) -> None:
+        if len(dict(pairs)) != len(pairs):
+            name = Counter(name for name, _ in pairs).most_common(1)[0][0]
+            raise Unreadable(f"{where} names {name[:120]!r} twice")
+
+    json.loads(text, object_pairs_hook=check)
+
+
 def header_size(body: Tensor) -> int:
     """The length of the JSON header, once it is known to lie within the body."""
     size = int.from_bytes(body.data[:8], "little")
     if body.size < 10 or size > body.size - 8 or body.data[8] != ord("{"):
-        start = body[:8].tobytes()
-        kind = next((kind for magic, kind in _LOOKALIKES.items() if start.startswith(magic)), None)
         if body.size > 8 and body.data[8] == ord("{") and size < 1 << 32:
             raise Unreadable(f"the safetensors file is cut short: its header alone needs {size + 8} bytes")
-        if kind:
+        if body[:64].tobytes().lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"{"):
+            raise Unreadable("the body is JSON, not safetensors; send it with Content-Type: application/json")
+        if kind := lookalike(body[:8].tobytes()):
             raise Unreadable(f"the body is {kind}, not safetensors; save it with the safetensors library")
         raise Unreadable("the body is not safetensors, which starts with an 8-byte length and a JSON header")
     return size
@@ -143,17 +158,19 @@ def _parse(header: bytes) -> tuple[Fields, dict[str, _Slot]]:
     try:
         entries = _read_header(header)
         where = _METADATA
-        metadata = _read_metadata(entries.pop(_METADATA, b"null")) or {}
+        names, metadata = len(entries), _read_metadata(entries.pop(_METADATA, b"null")) or {}
         where = f"{_METADATA}.gradwire"
-        fields = _read_fields(metadata.get("gradwire", "{}"))
+        text = metadata.get("gradwire", "{}")
+        fields, colons = _read_fields(text), text.count(":")
+        # Each name has a colon, so only a spare colon calls for the slow search for a repeated name.
+        if colons != len(fields):
+            refuse_repeats(where, text)
         slots = {}
         for where, entry in entries.items():
             slots[where] = _read_slot(entry)
-        # The fast parser keeps the last of two equal names; counting tells when to look for one.
-        if header.count(b'"data_offsets"') != len(slots):
-            names = Counter(name for name, _ in json.loads(header, object_pairs_hook=list))
-            if twice := [name for name, count in names.items() if count > 1]:
-                raise Unreadable(f"the safetensors header names {twice[0][:120]!r} twice")
+        where = "header"
+        if header.count(b":") != names + 3 * len(slots) + len(metadata) + colons:
+            refuse_repeats("the safetensors header", header)
     except (ValueError, msgspec.DecodeError, RecursionError) as error:
         raise Unreadable(f"cannot read {where[:120]!r} of the safetensors file: {error}") from None
     return fields, slots

@@ -5,7 +5,7 @@ from pydantic import Field
 
 from gradwire import codec
 from gradwire_service import bodies, commands, replies, responses
-from gradwire_service.routing import config_of, fleet_of, query_of, route, session_of
+from gradwire_service.routing import context_of, fleet_of, query_of, route, session_of
 from gradwire_workers.contract import VERBS, Fork, IfExists, Verb
 from gradwire_workers.schema import Model
 
@@ -94,9 +94,9 @@ async def report_metrics(request: Request) -> Response:
 @route("GET", f"{_SESSION}/checkpoint", {200: codec.MEDIA_TYPE})
 async def get_checkpoint(request: Request) -> Response:
     """Export the session as one safetensors file"""
-    return await responses.render(
-        await fleet_of(request).submit(commands.command_of(request, "checkpoint")), True
-    )
+    async with context_of(request).exports:
+        reply = await fleet_of(request).submit(commands.command_of(request, "checkpoint"))
+    return await responses.render(reply, True)
 
 
 @route("PUT", f"{_SESSION}/checkpoint", _CREATED, body=VERBS["restore"], query=Creating)
@@ -112,5 +112,6 @@ async def fork_session(request: Request) -> Response:
     Any settings given are changed in the new one. A tensor whose rule changes starts with fresh state.
     """
     command = commands.command_of(request, "checkpoint", if_exists=query_of(request, Creating).if_exists)
-    body = await bodies.receive(request, config_of(request).limits, ())
-    return await responses.render(await fleet_of(request).fork(command, body.data), False)
+    body = await bodies.receive(request, ())
+    async with context_of(request).exports:
+        return await responses.render(await fleet_of(request).fork(command, body.data), False)

@@ -1,11 +1,23 @@
 """Steps, and reading and setting parameters."""
 
+import asyncio
+from contextlib import suppress
+
 from fastapi import Request, Response
 from pydantic import Field
 
 from gradwire_service import commands, replies, responses
-from gradwire_service.routing import fleet_of, query_of, route, session_of
-from gradwire_workers.contract import VERBS, Count, FloatName
+from gradwire_service.budget import Hold
+from gradwire_service.routing import (
+    connection_of,
+    context_of,
+    fleet_of,
+    has_room,
+    query_of,
+    route,
+    session_of,
+)
+from gradwire_workers.contract import VERBS, Count, FloatName, Reply
 from gradwire_workers.schema import Model
 
 _LONGEST_WAIT_S = 300
@@ -42,11 +54,27 @@ async def get_parameters(request: Request) -> Response:
     query, reads, name = query_of(request, Waiting), fleet_of(request).reads, session_of(request)
     if query.after is None:
         reply = await reads.current(name, query.dtype)
-    elif later := await reads.after(name, query.dtype, query.after, min(query.wait, _LONGEST_WAIT_S)):
+    elif later := await _wait(request, query.after, query):
         reply = later
     else:
         return Response(status_code=204)
     return await responses.render(reply, responses.wants_binary(request, False))
+
+
+async def _wait(request: Request, after: int, query: Waiting) -> Reply | None:
+    """Holds one of the places for polls, until the wait ends or the client hangs up."""
+    connection, place = connection_of(request), Hold(context_of(request).polls)
+    place.owner, wait_s = connection.hold.owner, min(query.wait, _LONGEST_WAIT_S)
+    try:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(0 if connection.transport.is_closing() else None) as patience:
+                connection.when_lost = lambda: None if patience.expired() else patience.reschedule(0)
+                await place.take(1 if wait_s else 0)
+                return await fleet_of(request).reads.after(session_of(request), query.dtype, after, wait_s)
+        return None
+    finally:
+        connection.when_lost = None
+        place.release()
 
 
 @route(
@@ -68,4 +96,7 @@ async def set_parameters(request: Request) -> Response:
 @route("POST", "/v1/sessions/{name}/read", {200: replies.Parameters}, body=VERBS["read"])
 async def read(request: Request) -> Response:
     """Read chosen tensors or rows"""
-    return await commands.run(request, "read")
+    response = await commands.run(request, "read")
+    if not has_room(request, response):
+        raise context_of(request).memory.refusal()
+    return response

@@ -1,0 +1,65 @@
+"""TLS, and the settings that the server refuses to start with."""
+
+import shutil
+import subprocess
+
+import numpy as np
+import pytest
+
+import gradwire
+from gradwire_service.config import Config
+from tests.support.processes import GRADWIRE, Redis, Server, environment
+
+
+@pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl")
+def test_tls_with_a_private_certificate(tmp_path):
+    cert, key = tmp_path / "cert.pem", tmp_path / "key.pem"
+    request = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 1 -subj /CN=test"
+    extension = ["-addext", "subjectAltName=IP:127.0.0.1"]
+    subprocess.run(["openssl", *request.split(), *extension, "-out", cert, "-keyout", key], check=True)
+    with Server(tmp_path, "--device", "numpy", "--tls-cert", cert, "--tls-key", key) as server:
+        assert server.url.startswith("https://")
+        with server.client(ca_file=cert) as client:
+            w = np.arange(500_000.0)
+            session = client.create("a", optimizer={"name": "sgd", "lr": 1}, parameters={"w": w})
+            np.testing.assert_array_equal(session.step({"w": np.ones_like(w)})["w"], w - 1)
+        with server.client(retry_s=0) as client, pytest.raises(gradwire.Error, match="CERTIFICATE"):
+            client.sessions()
+        assert '"level": "error"' not in server.output()
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [(["--host", "0.0.0.0"], "set GRADWIRE_API_KEY"), (["--tls-cert", __file__], "PEM certificate")],
+)
+def test_a_refusal_to_start_is_one_line(tmp_path, flags, words):
+    command = [*GRADWIRE, "serve", "--port", "0", "--data-dir", tmp_path, *flags]
+    done = subprocess.run(command, capture_output=True, text=True, env=environment(), timeout=120)
+    assert done.returncode == 1
+    assert words in done.stderr and done.stderr.count("\n") == 1
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ({"cors_origins": ("*",)}, "any web page"),
+        ({"cors_origins": ("app.example",)}, "looks like"),
+        ({"cors_origins": ("null",)}, "looks like"),
+        ({"tls_key": "key.pem"}, "needs --tls-cert"),
+        ({"api_key": "clé"}, "ASCII"),
+    ],
+)
+def test_unsafe_or_unusable_settings(settings, words):
+    with pytest.raises(gradwire.Invalid, match=words):
+        Config(**settings).check()
+
+
+def test_the_redis_password_is_never_printed(tmp_path):
+    with Redis(tmp_path / "redis", "--requirepass", "hunter2") as redis:
+        url = redis.url.replace("//", "//:hunter2@")
+        with Server(tmp_path, "--no-worker", "--redis-url", url) as server, server.http() as http:
+            redis.kill()
+            failed = http.get("/v1/sessions")
+            assert failed.status_code == 503
+            assert str(redis.port) in failed.text and str(redis.port) in server.output()
+            assert "hunter2" not in failed.text + server.output()
