@@ -21,7 +21,13 @@ _AGGREGATORS: dict[str, dict[str, Any]] = {
     "krum": {"attackers": 1, "keep": 1},
     "bulyan": {"attackers": 1},
 }
-_GATHERING = {"quorum": None, "min_clients": 1, "deadline_s": None, "aggregator": {}, "privacy": None}
+_GATHERING: dict[str, Any] = {
+    "quorum": None,
+    "min_clients": 1,
+    "deadline_s": None,
+    "aggregator": {},
+    "privacy": None,
+}
 _STALE = {"staleness_exponent": 0.5, "max_staleness": None}
 _MODES: dict[str, dict[str, Any]] = {
     "rounds": {**_GATHERING, "cohort": None},
