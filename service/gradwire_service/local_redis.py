@@ -48,6 +48,8 @@ class _Redis:
     def __init__(self, arguments: list[str], folder: Path, lock: int) -> None:
         # In a session of its own, so that Ctrl-C leaves it running while the service drains. It inherits the
         # lock, and works in its folder, so that no path needs quoting or is too long for a socket.
+        for unfinished in folder.glob("temp-*.aof"):  # a rewrite that a crash cut short
+            unfinished.unlink(missing_ok=True)
         quiet = subprocess.DEVNULL
         self.process = subprocess.Popen(
             arguments, cwd=folder, pass_fds=[lock], start_new_session=True, stdin=quiet, stdout=quiet

@@ -148,6 +148,16 @@ def depose_master(rig, load, rng):
     rig.redis.settle()
 
 
+def promote_replica(rig, load, rng):
+    """A Cluster's replica takes over without its master's consent."""
+    redis, key = rig.redis, keys.session(_some_session(load, rng))
+    old = redis.master_of(key)
+    heir = next(node for node in redis.nodes if redis.ask(node, "ROLE")[2] == old.port)
+    redis.ask(heir, "CLUSTER", "FAILOVER", "TAKEOVER")
+    eventually(lambda: redis.ask(old, "ROLE")[0] == b"slave", what="a takeover")
+    redis.settle()
+
+
 PROCESSES = [kill_api, kill_worker, freeze_before_commit, freeze_after_commit]
 CRASHES = [crash_before_commit, crash_after_commit, crash_before_install, crash_after_install]
 NETWORK = [lose_reply, lose_redis_reply, cut_upload]

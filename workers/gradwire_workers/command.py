@@ -4,6 +4,7 @@ import asyncio
 import signal
 from typing import TYPE_CHECKING, Annotated
 
+from gradwire.errors import Unavailable
 from gradwire_workers import flags, logs
 
 if TYPE_CHECKING:
@@ -17,12 +18,26 @@ def worker(
     device: flags.Device = "auto",
     memory: flags.Memory = None,
     log_level: flags.LogLevel = flags.Verbosity.info,
+    check: Annotated[
+        bool, flags.flag("check", "Only tell by the exit status if one lives on this host.")
+    ] = False,
 ) -> None:
     """Run a worker on one device. It needs only an outbound connection to Redis."""
     from gradwire_workers.fleet import Options
 
     logs.configure(log_level)
-    flags.run(_work(Options(redis_url, durability.value, replicas, device, memory)))
+    if check:
+        flags.run(_check(Options(redis_url, "memory", device=None)))
+    else:
+        flags.run(_work(Options(redis_url, durability.value, replicas, device, memory)))
+
+
+async def _check(options: "Options") -> None:
+    from gradwire_workers.fleet import Fleet, host
+
+    async with Fleet.open(options) as fleet:
+        if not any(worker["id"].rsplit("-", 2)[0] == host() for worker in fleet.last_known_workers()):
+            raise Unavailable(f"no worker on {host()} has a heartbeat")
 
 
 async def _work(options: "Options") -> None:

@@ -14,7 +14,7 @@ import msgspec
 
 from gradwire import buffers, codec, keys
 from gradwire.dtypes import Tensor
-from gradwire.errors import NotFound, Unavailable
+from gradwire.errors import Damaged, NotFound, Unavailable
 from gradwire_workers import backends, machine, names
 from gradwire_workers.dispatch import mailbox
 from gradwire_workers.dispatch.inbox import Inbox
@@ -31,6 +31,12 @@ from gradwire_workers.store.link import Link
 from gradwire_workers.tasks import Tasks
 
 _DRAIN_S = 30.0
+_TIDY_S = 2.0
+
+
+def host() -> str:
+    """How a worker's id starts."""
+    return socket.gethostname()[:64]
 
 
 @dataclass(frozen=True)
@@ -50,7 +56,7 @@ class Fleet:
 
     def __init__(self, link: Link, options: Options) -> None:
         self.link, self._durability = link, options.durability
-        self.id = options.process_id or f"{socket.gethostname()[:40]}-{os.getpid()}-{secrets.token_hex(3)}"
+        self.id = options.process_id or f"{host()}-{os.getpid()}-{secrets.token_hex(3)}"
         self.backend = None if options.device is None else backends.select(options.device)
         self._engine = self._inbox = None
         if self.backend:
@@ -73,6 +79,7 @@ class Fleet:
             stack.push_async_callback(fleet._close)
             await fleet._roster.beat()
             fleet._loops.start(fleet._pulse())
+            fleet._loops.start(fleet._tidy())
             fleet._loops.start(mailbox.listen(link, fleet.id, fleet._deliver))
             yield fleet
 
@@ -156,16 +163,25 @@ class Fleet:
                         self._awaited_deadlines.add(deadline)
                         self._loops.start(self._wake(*deadline))
 
+    async def _tidy(self) -> None:
+        """Frees what faults left behind, a little at a time."""
+        while self._engine and self._inbox:
+            await asyncio.sleep(_TIDY_S)
+            self._inbox.forget_old()
+            with suppress(Unavailable):
+                await self._engine.drop_outdated()
+                await index.sweep(self.link)
+
     async def _wake(self, session: str, at: float) -> None:
         try:
             await asyncio.sleep(at - time.time())
-            with suppress(NotFound):
+            with suppress(NotFound, Damaged):
                 await self.submit(Command("wake", session, fields={"at": at}))
             await index.remove_deadline(self.link, session, at)
         finally:
             self._awaited_deadlines.discard((session, at))
 
-    def _deliver(self, mail: mailbox.Order | mailbox.Answer) -> None:
+    def _deliver(self, mail: mailbox.Mail) -> None:
         if isinstance(mail, mailbox.Answer):
             self._router.deliver(mail)
         elif self._inbox:
@@ -173,12 +189,12 @@ class Fleet:
 
     async def _close(self) -> None:
         if self._inbox:
-            # Orders that were taken are finished first; new ones bounce until this worker leaves the roster.
-            self._inbox.open = False
+            # Orders that were taken are finished; new ones bounce until their senders hear of the drain.
+            self._inbox.open, self._roster.draining = False, True
             await self._inbox.tasks.close(_DRAIN_S)
-        self._roster.engine = None
-        with suppress(Unavailable):
-            await self._roster.beat()
+            self._roster.engine = None
+            with suppress(Unavailable):
+                await self._roster.beat(farewell=True)
         await self._loops.close()
         await self._chores.close(_DRAIN_S)
         if self._engine:

@@ -4,6 +4,7 @@ Mail is kept out of Redis's file and replicas, and may be lost: the sender repea
 """
 
 import asyncio
+import logging
 from collections.abc import Callable
 from typing import Any
 
@@ -16,7 +17,10 @@ from gradwire_workers.store.blobs import Blob
 from gradwire_workers.store.link import Link
 from gradwire_workers.store.script import Script
 
+_log = logging.getLogger("gradwire.mailbox")
+
 MAIL_TTL_S = 60
+RESEND_S = 0.5
 
 _SEND = Script(
     f"""
@@ -25,7 +29,13 @@ _SEND = Script(
     redis.call('EXPIRE', MAILBOX, {MAIL_TTL_S})""",
     when_full=True,
 )
-_REMOVE = Script("redis.set_repl(redis.REPL_NONE) redis.call('XDEL', MAILBOX, unpack(ARGV))", when_full=True)
+_REMOVE = Script(
+    """
+    redis.set_repl(redis.REPL_NONE)
+    redis.call('XDEL', MAILBOX, unpack(ARGV))
+    if redis.call('XLEN', MAILBOX) == 0 then redis.call('DEL', MAILBOX) end""",
+    when_full=True,
+)
 
 
 class Order(msgspec.Struct, tag="order"):
@@ -40,23 +50,31 @@ class Answer(msgspec.Struct, tag="answer"):
     """From status 400 up, `fields` is a problem. `committed` says that the order's blob joined the log."""
 
     attempt: str
-    session: str
     status: int
     fields: dict[str, Any]
     head: str = ""
-    blob: Blob | None = None
     committed: bool = False
+    body: bytes | None = None
+    parcel_bytes: int = 0  # the size of a body that is too large for mail
 
 
-_decode = msgspec.msgpack.Decoder(Order | Answer).decode
+class Pull(msgspec.Struct, tag="pull"):
+    """Lets a worker publish an attempt's parcel up to byte `end`."""
+
+    attempt: str
+    end: int
 
 
-async def send(link: Link, process_id: str, mail: Order | Answer) -> None:
+Mail = Order | Answer | Pull
+_decode = msgspec.msgpack.Decoder(Mail).decode
+
+
+async def send(link: Link, process_id: str, mail: Mail) -> None:
     prefix = keys.process(process_id)
     await link.read(prefix, _SEND(prefix, msgspec.msgpack.encode(mail)))
 
 
-async def listen(link: Link, process_id: str, deliver: Callable[[Order | Answer], None]) -> None:
+async def listen(link: Link, process_id: str, deliver: Callable[[Mail], None]) -> None:
     prefix = keys.process(process_id)
     done: list[bytes] = []
     # Always from the start, removing what was read: after a failover, ids need not follow the last one seen.
@@ -70,4 +88,7 @@ async def listen(link: Link, process_id: str, deliver: Callable[[Order | Answer]
         entries = streams[0][1] if streams else []
         done = [entry_id for entry_id, _ in entries]
         for _, (_, packed) in entries:
-            deliver(_decode(packed))
+            try:
+                deliver(_decode(packed))
+            except msgspec.DecodeError:
+                _log.error("mail could not be read; do all processes run the same version of gradwire?")

@@ -15,6 +15,7 @@ from gradwire_workers.store.script import Script
 
 BEAT_S = 0.25
 DEAD_S = 3.0
+_GATHERING_S = 4 * BEAT_S
 _SESSION_WEIGHT_BYTES = 1 << 20
 
 # On Redis's clock, and kept out of its file and its replicas: the next beat mends any loss.
@@ -23,9 +24,7 @@ _BEAT = Script(
     redis.set_repl(redis.REPL_NONE)
     local time = redis.call('TIME')
     local now, live = time[1] * 1000 + math.floor(time[2] / 1000), {{}}
-    if ARGV[2] == '' then
-      redis.call('HDEL', WORKERS, ARGV[1])
-    else
+    if ARGV[2] ~= '' then
       redis.call('HSET', WORKERS, ARGV[1], string.format('%015d', now) .. ARGV[2])
       redis.call('EXPIRE', WORKERS, 60)
     end
@@ -48,40 +47,53 @@ class Roster:
 
     def __init__(self, link: Link, process_id: str, engine: Engine | None) -> None:
         self.engine = engine
+        self.draining = False
+        self.alone = False  # this process's worker is the only one
         self.workers: dict[str, dict[str, Any]] = {}
         self._link, self._id = link, process_id
         self._placed: Counter[str] = Counter()
+        self._heard_at = self._lenient_until = 0.0
 
-    async def beat(self) -> None:
-        own = msgspec.msgpack.encode(self.engine.describe()) if self.engine else b""
+    async def beat(self, farewell: bool = False) -> None:
+        """A worker's last beat is an empty one, so that nobody mistakes its going for a lost heartbeat."""
+        said = self.engine and {**self.engine.describe(), "draining": self.draining}
+        own = msgspec.msgpack.encode(said) if said or farewell else b""
         (live,) = await self._link.read(keys.FLEET, _BEAT(keys.FLEET, self._id, own))
-        self.workers = {
-            worker.decode(): {
-                "id": worker.decode(),
-                "heartbeat_age_s": age / 1000,
-                **msgspec.msgpack.decode(said),
-            }
-            for worker, age, said in sorted(live)
+        now = time.monotonic()
+        heard = {
+            worker.decode(): (figures := msgspec.msgpack.decode(packed))
+            and {"id": worker.decode(), "heartbeat_age_s": age / 1000, **figures}
+            for worker, age, packed in live
         }
+        # After a stall, restart or failover of Redis, the first worker to beat would get every session.
+        if now - self._heard_at > DEAD_S / 2:
+            self._lenient_until = now + _GATHERING_S
+        for worker, figures in self.workers.items():
+            age_s = figures["heartbeat_age_s"] + now - self._heard_at
+            if now < self._lenient_until or age_s < DEAD_S:
+                heard.setdefault(worker, {**figures, "heartbeat_age_s": age_s})
+        self.workers = {worker: heard[worker] for worker in sorted(heard) if heard[worker]}
+        self.alone, self._heard_at = self.workers.keys() == {self._id}, now
         self._placed.clear()
 
-    async def require_workers(self) -> None:
-        # After a restart or failover of Redis the roster is empty until the workers' next beats.
-        give_up = time.monotonic() + 4 * BEAT_S
-        while not self.workers:
+    async def choices(self, needed_bytes: int) -> list[str]:
+        """As `fit`, but never empty. It waits a moment, since a new Redis master knows no worker at first."""
+        give_up = time.monotonic() + _GATHERING_S
+        while not (workers := self.fit(needed_bytes)):
             if time.monotonic() > give_up:
                 raise Unavailable("no worker is alive; start one with `gradwire worker`")
             await asyncio.sleep(BEAT_S / 5)
+        return workers
 
-    def least_loaded(self) -> str:
-        """The worker with the smallest share of its memory taken; on a tie, this process's own."""
-
-        def load(worker: dict[str, Any]) -> tuple[float, bool]:
-            sessions = worker["sessions"] + self._placed[worker["id"]]
-            taken = worker["resident_bytes"] + sessions * _SESSION_WEIGHT_BYTES
-            return taken / worker["memory_bytes"], worker["id"] != self._id
-
-        return str(min(self.workers.values(), key=load)["id"])
+    def fit(self, needed_bytes: int) -> list[str]:
+        """The workers that could take a session, the least loaded first; on a tie, this process's own."""
+        loads = []
+        for name, worker in self.workers.items():
+            if worker["memory_bytes"] >= needed_bytes and not worker["draining"]:
+                sessions = worker["sessions"] + self._placed[name]
+                taken = worker["resident_bytes"] + sessions * _SESSION_WEIGHT_BYTES
+                loads.append((taken / worker["memory_bytes"], name != self._id, name))
+        return [name for _, _, name in sorted(loads)]
 
     def note_placement(self, worker: str) -> None:
         self._placed[worker] += 1

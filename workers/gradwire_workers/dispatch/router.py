@@ -6,25 +6,26 @@ import time
 from contextlib import suppress
 
 import msgspec
+import numpy as np
 
-from gradwire.errors import Error, NotFound, Unavailable
-from gradwire_workers.dispatch import mailbox
-from gradwire_workers.dispatch.mailbox import Answer, Order
+from gradwire.errors import Error, NoRoom, NotFound, Unavailable
+from gradwire_workers.dispatch import mailbox, parcels
+from gradwire_workers.dispatch.mailbox import RESEND_S, Answer, Order
 from gradwire_workers.dispatch.roster import Roster
 from gradwire_workers.session import verbs
 from gradwire_workers.session.command import Command, Reply
-from gradwire_workers.store import blobs, keys
+from gradwire_workers.store import journal, keys
 from gradwire_workers.store.blobs import Payload
-from gradwire_workers.store.journal import Withdrawn
+from gradwire_workers.store.journal import Unstaged, Withdrawn
 from gradwire_workers.store.link import Link
 from gradwire_workers.store.script import Script
 from gradwire_workers.tasks import Tasks
 
-_RESEND_S = 0.5
 _TRUST_OWNER_S = 1.0
 _PATIENCE_S = 600.0
+_MOST_UPLOADS = 3
 
-# ARGV: the worker to take a session with no live owner, this process, ticket, attempt, then the live workers.
+# ARGV: the worker to take a session with no fit owner, this process, ticket, attempt, then the fit workers.
 # Writing the ticket withdraws every earlier attempt, so a worker that wakes from a pause cannot commit one.
 _ROUTE = Script(
     f"""
@@ -33,7 +34,7 @@ _ROUTE = Script(
     for i = 5, #ARGV do
       if ARGV[i] == head[2] then owner, placed = ARGV[i], 0 end
     end
-    if head[1] and placed == 1 then redis.call('HSET', HEAD, 'owner', owner) end
+    if head[1] and owner ~= head[2] then redis.call('HSET', HEAD, 'owner', owner) end
     redis.set_repl(redis.REPL_NONE)
     if ARGV[3] ~= '' and owner ~= ARGV[2] then
       redis.call('SET', TICKET .. ARGV[3], ARGV[4], 'EX', {mailbox.MAIL_TTL_S})
@@ -62,85 +63,116 @@ class Router:
     async def submit(self, command: Command, payload: Payload | None = None) -> Reply:
         if (now := time.monotonic()) > self._own_until:
             self._own, self._own_until = set(), now + _TRUST_OWNER_S
-        if (engine := self._roster.engine) and command.session in self._own:
-            return await engine.submit(command, payload)
-        ticket, attempts = secrets.token_hex(8) if verbs.writes(command) else "", 0
-        while time.monotonic() < now + _PATIENCE_S:
+        roster, name = self._roster, command.session
+        try:
+            if roster.engine and (roster.alone or name in self._own):
+                try:
+                    return await roster.engine.submit(command, payload)
+                except NoRoom as error:
+                    if not self._fits_another(error, 0):
+                        raise
+                    self._own.discard(name)
+            return await self._dispatch(command, payload, now + _PATIENCE_S)
+        except NoRoom as error:
+            # 507 says that nothing changed, which would mislead whoever is repeating a write that applied.
+            known_as = verbs.scoped(command, payload.data if payload else None)
+            if verbs.writes(command) and await journal.has_applied(self._link, known_as):
+                raise Unavailable(f"the write applied, but its reply found no room: {error.detail}") from None
+            raise
+
+    def deliver(self, answer: Answer) -> None:
+        future = self._waiting.pop(answer.attempt, None)
+        if future and not future.done():
+            future.set_result(answer)
+
+    async def _dispatch(self, command: Command, payload: Payload | None, give_up: float) -> Reply:
+        ticket, attempts, needed_bytes = secrets.token_hex(8) if verbs.writes(command) else "", 0, 0
+        while time.monotonic() < give_up:
             attempts += 1
             order = Order(self._id, secrets.token_hex(8), ticket, command, None)
-            owner, session_id = await self._route(order)
+            owner, session_id = await self._route(order, await self._roster.choices(needed_bytes))
             if ticket and command.session_id is None and not verbs.VERBS[command.verb].creates:
                 # However long it is delayed, a write is for the session that had the name when it came.
                 command = order.command = msgspec.structs.replace(command, session_id=session_id)
             try:
-                if engine and owner == self._id:
+                if (engine := self._roster.engine) and owner == self._id:
                     self._own.add(command.session)
                     return await engine.submit(command, payload)
-                return await self._remotely(owner, order, payload)
+                return await self._remotely(owner, order, payload, give_up)
             except Withdrawn:
-                await asyncio.sleep(min(0.01 * attempts, _RESEND_S))
+                await asyncio.sleep(min(0.01 * attempts, RESEND_S))
+            except Unstaged:
+                # A failover lost the chunks, or a snapshot freed them after an attempt that did commit.
+                if payload is None or payload.uploads == _MOST_UPLOADS:
+                    raise
+                payload.stage_again()
+            except NoRoom as error:
+                if not self._fits_another(error, needed_bytes):
+                    raise
+                needed_bytes = error.extra["needed_bytes"]
             except NotFound:
                 if command.verb == "delete" and attempts > 1 and command.session_id:
                     return Reply(204, {})  # the attempt whose answer was lost has deleted it
                 raise
         raise Unavailable("no worker answered in time")
 
-    def deliver(self, answer: Answer) -> None:
-        future = self._waiting.pop(answer.attempt, None)
-        if future and not future.done():
-            future.set_result(answer)
-        elif answer.blob:
-            self._tasks.start(blobs.discard(self._link, keys.session(answer.session), answer.blob))
+    def _fits_another(self, refusal: NoRoom, tried_bytes: int) -> bool:
+        needed_bytes = refusal.extra.get("needed_bytes", 0)
+        return needed_bytes > tried_bytes and bool(self._roster.fit(needed_bytes))
 
-    async def _route(self, order: Order, fallback: str | None = None) -> tuple[str, str]:
-        """The session's worker and id. It also writes, or renews, the order's ticket."""
-        await self._roster.require_workers()
-        roster, prefix = self._roster, keys.session(order.command.session)
-        call = _ROUTE(
-            prefix, fallback or roster.least_loaded(), self._id, order.ticket, order.attempt, *roster.workers
-        )
+    async def _route(self, order: Order, choices: list[str]) -> tuple[str, str]:
+        """The session's id, and its worker: the first of `choices` unless another of them has it.
+
+        It also writes, or renews, the order's ticket.
+        """
+        prefix = keys.session(order.command.session)
+        call = _ROUTE(prefix, choices[0], self._id, order.ticket, order.attempt, *choices)
         ((owner, session_id, placed),) = await self._link.read(prefix, call)
-        if placed and not fallback:
-            roster.note_placement(owner.decode())
+        if placed and (session_id or verbs.VERBS[order.command.verb].creates):
+            self._roster.note_placement(owner.decode())
         return owner.decode(), session_id.decode()
 
-    async def _remotely(self, owner: str, order: Order, payload: Payload | None) -> Reply:
-        name, prefix, answer = order.command.session, keys.session(order.command.session), None
+    async def _remotely(self, owner: str, order: Order, payload: Payload | None, give_up: float) -> Reply:
         waiting = self._waiting[order.attempt] = asyncio.get_running_loop().create_future()
-        give_up, sent = time.monotonic() + _PATIENCE_S, 0
+        answer, sent = None, 0
         try:
             order.blob = await payload.stage() if payload else None
             while not waiting.done():
-                if (sent and await self._moved(owner, order)) or time.monotonic() > give_up:
-                    raise Withdrawn("the session has another worker now")
+                if sent and (await self._moved(owner, order) or time.monotonic() > give_up):
+                    break
                 await mailbox.send(self._link, owner, order)
                 sent += 1
-                await asyncio.wait([waiting], timeout=_RESEND_S)
+                await asyncio.wait([waiting], timeout=RESEND_S)
+            if not waiting.done():
+                raise Withdrawn("the session has another worker now")
             answer = waiting.result()
         finally:
             self._waiting.pop(order.attempt, None)
             # A commit takes its ticket with it, unless a resend wrote it again.
             if order.ticket and (answer is None or sent > 1 or not answer.committed):
-                self._tasks.start(self._tear_up(prefix, order))
+                self._tasks.start(self._tear_up(order))
         if answer.status >= 400:
             raise Error.from_problem(answer.fields)
         if payload and answer.committed:
             payload.adopted()
-        if answer.blob is None:
-            return Reply(answer.status, answer.fields, None, answer.head)
-        try:
-            return Reply(
-                answer.status, answer.fields, await blobs.load(self._link, name, answer.blob), answer.head
-            )
-        except blobs.Unreadable:
-            raise Withdrawn("the reply was lost in Redis") from None
-        finally:
-            if answer.blob.chunks:
-                self._tasks.start(blobs.discard(self._link, prefix, answer.blob))
+        body = None if answer.body is None else np.frombuffer(answer.body, np.uint8)
+        if answer.parcel_bytes:
+            try:
+                body = await parcels.receive(
+                    self._link, self._id, owner, answer, lambda: owner in self._roster.workers
+                )
+            except MemoryError:
+                raise NoRoom("the server has no memory for this reply") from None
+            except Unavailable as error:
+                raise Withdrawn(error.detail) from None
+        return Reply(answer.status, answer.fields, body, answer.head)
 
     async def _moved(self, owner: str, order: Order) -> bool:
-        return owner not in self._roster.workers or (await self._route(order, owner))[0] != owner
+        # A worker that is draining takes no new order, but may finish this one.
+        choices = [owner, *self._roster.fit(0)]
+        return owner not in self._roster.workers or (await self._route(order, choices))[0] != owner
 
-    async def _tear_up(self, prefix: str, order: Order) -> None:
+    async def _tear_up(self, order: Order) -> None:
+        prefix = keys.session(order.command.session)
         with suppress(Unavailable):  # it expires anyway
             await self._link.read(prefix, _TEAR_UP(prefix, order.ticket, order.attempt))

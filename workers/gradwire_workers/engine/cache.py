@@ -10,6 +10,7 @@ from gradwire_workers.engine.resident import Resident
 from gradwire_workers.schema import quoted
 
 _SESSION_OVERHEAD_BYTES = 8 << 10
+_RECEIPT_BYTES = 600
 _PATIENCE_S = 30.0
 
 
@@ -21,15 +22,32 @@ class Cache:
         self.residents: OrderedDict[str, Resident] = OrderedDict()
         self._reserved: dict[str, int] = {}
         self._busy = busy
+        self._newcomers = asyncio.Lock()  # first come, first served, or small ones would starve a large one
+        self._missing_bytes = 0
 
     def get(self, name: str) -> Resident | None:
         if name in self.residents:
             self.residents.move_to_end(name)
         return self.residents.get(name)
 
+    def keep(self, name: str, resident: Resident) -> None:
+        """Admits a session that has its reservation, or counts again one that was written to."""
+        self.residents[name] = resident
+        self._count(name, resident.footprint + len(resident.receipts) * _RECEIPT_BYTES)
+        while self.used_bytes > self.capacity_bytes and self.evict_one():
+            pass
+
     def drop(self, name: str) -> None:
         self.residents.pop(name, None)
         self.used_bytes -= self._reserved.pop(name, 0)
+
+    def end_turn(self, name: str) -> None:
+        """A session whose commands never pause must still make way for one that waits for memory."""
+        resident = self.residents.get(name)
+        if resident is None or resident.dirty:
+            self.drop(name)
+        elif self._missing_bytes > 0 and not resident.snapshot_queued:
+            self._evict(name)
 
     async def reserve(self, name: str, footprint: int) -> None:
         """Sets aside a session's bytes before they are taken. The caller holds the session's turn."""
@@ -37,21 +55,43 @@ class Cache:
         if wanted > self.capacity_bytes:
             raise NoRoom(
                 f"session {quoted(name)} needs {wanted} bytes with its optimizer state, and a worker holds "
-                f"{self.capacity_bytes}; see --memory"
+                f"{self.capacity_bytes}; see --memory",
+                needed_bytes=wanted,
             )
-        growth, give_up = wanted - self._reserved.get(name, 0), time.monotonic() + _PATIENCE_S
-        while self.used_bytes + growth > self.capacity_bytes:
-            if not self.evict_one():
-                if time.monotonic() > give_up:
-                    raise Overloaded("the worker's memory is taken by sessions that are in use")
-                await asyncio.sleep(0.005)
-        self.used_bytes += growth
-        self._reserved[name] = wanted
+        growth = wanted - self._reserved.get(name, 0)
+        if name not in self._reserved or self._lacks(growth) > 0:
+            give_up = time.monotonic() + _PATIENCE_S
+            async with self._newcomers:
+                try:
+                    while (missing := self._lacks(growth)) > 0:
+                        if time.monotonic() > give_up:
+                            raise Overloaded("the worker's memory is taken by sessions that are in use")
+                        self._missing_bytes = missing
+                        await asyncio.sleep(0.002)
+                finally:
+                    self._missing_bytes = 0
+        self._count(name, footprint)
 
     def evict_one(self) -> bool:
-        """Nothing is written: Redis has it all."""
-        name = next((name for name in self.residents if not self._busy(name)), None)
-        if name is not None:
-            self.drop(name)
-            self.evictions += 1
-        return name is not None
+        """Nothing is written: Redis has it all. One with a snapshot to take stays, or its log would grow."""
+        for name, resident in self.residents.items():
+            if not (self._busy(name) or resident.snapshot_queued):
+                self._evict(name)
+                return True
+        return False
+
+    def _lacks(self, growth: int) -> int:
+        """How many bytes are missing, once the idle sessions have made what room they can."""
+        while growth > 0 and self.used_bytes + growth > self.capacity_bytes and self.evict_one():
+            pass
+        return min(growth, self.used_bytes + growth - self.capacity_bytes)
+
+    def _evict(self, name: str) -> None:
+        self._missing_bytes -= self._reserved.get(name, 0)
+        self.evictions += 1
+        self.drop(name)
+
+    def _count(self, name: str, footprint: int) -> None:
+        wanted = footprint + _SESSION_OVERHEAD_BYTES
+        self.used_bytes += wanted - self._reserved.get(name, 0)
+        self._reserved[name] = wanted

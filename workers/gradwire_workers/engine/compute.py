@@ -1,6 +1,7 @@
 """Where arithmetic runs: small work on the event loop, in shared launches; large work on threads."""
 
 import asyncio
+import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -14,6 +15,11 @@ A = TypeVarTuple("A")
 
 # Below this, handing work to a thread takes longer than doing it.
 _LIGHT_BYTES = 4 << 20
+_WARY_S = 5.0
+
+
+class Spoiled(Exception):
+    """A launch that this session shared has failed, perhaps through another's fault."""
 
 
 class Compute:
@@ -22,6 +28,7 @@ class Compute:
         self.counts: Counter[str] = Counter()
         self._threads = ThreadPoolExecutor(4, "gradwire-compute")
         self._launches = Batcher(self._launch)
+        self._wary_until = 0.0  # until then no launch is shared, so that a failure finds its one cause
 
     async def call(self, weight_bytes: int, work: Callable[[*A], T], *arguments: *A) -> T:
         if weight_bytes <= _LIGHT_BYTES:
@@ -30,7 +37,11 @@ class Compute:
 
     async def run(self, weight_bytes: int, updates: Sequence[Update]) -> list[bool]:
         """Runs one session's updates, and tells of each whether its result is finite."""
-        if weight_bytes <= _LIGHT_BYTES and self.backend.ready(updates):
+        if (
+            weight_bytes <= _LIGHT_BYTES
+            and time.monotonic() > self._wary_until
+            and self.backend.ready(updates)
+        ):
             return await self._launches.submit(updates)
         self.counts.update(batches=1, batched_writes=1)
         return await self.in_thread(self.backend.run, updates)
@@ -48,5 +59,11 @@ class Compute:
     async def _launch(self, sessions: list[Sequence[Update]]) -> list[list[bool]]:
         self.counts["batches"] += 1
         self.counts["batched_writes"] += len(sessions)
-        finite = iter(self.backend.run([update for updates in sessions for update in updates]))
+        try:
+            finite = iter(self.backend.run([update for updates in sessions for update in updates]))
+        except Exception as error:
+            if len(sessions) == 1:
+                raise
+            self._wary_until = time.monotonic() + _WARY_S
+            raise Spoiled from error
         return [[next(finite) for _ in updates] for updates in sessions]

@@ -1,16 +1,17 @@
 """The direct dispatcher: serves commands from the cache, checking each answer against Redis."""
 
+import asyncio
 import time
 from typing import Any
 
 import msgspec
 import xxhash
 
-from gradwire.errors import Conflict, Error, Invalid, KeyReused, NoRoom, Unavailable
+from gradwire.errors import Conflict, Damaged, Error, Invalid, KeyReused, NoRoom, Unavailable
 from gradwire_workers.backends import Backend
 from gradwire_workers.engine import loader
 from gradwire_workers.engine.cache import Cache
-from gradwire_workers.engine.compute import Compute
+from gradwire_workers.engine.compute import Compute, Spoiled
 from gradwire_workers.engine.resident import Resident
 from gradwire_workers.engine.snapshots import Snapshots
 from gradwire_workers.engine.turns import Turns
@@ -26,6 +27,14 @@ from gradwire_workers.store.records import Receipt
 
 _MOST_RELOADS = 8
 _CLOSING_S = 60.0
+_SWEEP = 64
+
+
+class Resent(Exception):
+    """The head had moved when a commit was sent again, so its first sending may have gone through."""
+
+    def __init__(self, session_id: str) -> None:
+        self.session_id = session_id
 
 
 class Engine:
@@ -37,6 +46,7 @@ class Engine:
         self._cache = Cache(capacity_bytes, self._turns.busy)
         self._snapshots = Snapshots(link, self._compute, self._cache, self._turns)
         self._writer = Writer(link, self._compute, self._cache, self._snapshots, worker_id)
+        self._unswept: list[str] = []
 
     async def submit(
         self, command: Command, payload: Payload | None = None, ticket: Ticket | None = None
@@ -48,17 +58,20 @@ class Engine:
             for _ in range(_MOST_RELOADS):
                 try:
                     return await self._serve(command, payload, ticket)
-                except HeadMoved:
-                    self._cache.drop(name)
+                except Resent as resent:
+                    # It may have applied, so it must not go on to a new session of the same name.
+                    if not verbs.VERBS[command.verb].creates:
+                        command = msgspec.structs.replace(command, session_id=resent.session_id)
+                except (HeadMoved, Spoiled):
+                    pass
+                self._cache.drop(name)
             raise Unavailable(f"other workers keep writing to session {quoted(name)}")
         except MemoryError:
             while self._cache.evict_one():
                 pass
             raise NoRoom(f"the worker ran out of memory on {self._compute.backend.name}") from None
         finally:
-            resident = self._cache.residents.get(name)
-            if resident is None or resident.dirty:
-                self._cache.drop(name)
+            self._cache.end_turn(name)
             self._turns.release(name)
 
     def describe(self) -> dict[str, Any]:
@@ -75,6 +88,20 @@ class Engine:
             "seconds": dict(self._writer.seconds),
         }
 
+    async def drop_outdated(self) -> None:
+        """Frees some of the sessions that were deleted or written through another worker."""
+        self._unswept = self._unswept or list(self._cache.residents)
+        names, self._unswept = self._unswept[:_SWEEP], self._unswept[_SWEEP:]
+
+        async def look(name: str) -> None:
+            if (resident := self._cache.residents.get(name)) and not self._turns.busy(name):
+                ours, (_, head) = resident.head, await journal.identify(self._link, name)
+                same = self._cache.residents.get(name) is resident and resident.head == ours
+                if same and head != ours and not self._turns.busy(name):
+                    self._cache.drop(name)
+
+        await asyncio.gather(*map(look, names))
+
     async def close(self) -> None:
         """Writes snapshots, so that the next start replays little."""
         await self._snapshots.tasks.close(_CLOSING_S)
@@ -89,7 +116,12 @@ class Engine:
             return await self._delete(command, ticket)
         resident = self._cache.get(name)
         if resident is None:
-            resident = await loader.load(self._link, self._compute, self._cache, name, verb.needs_arrays)
+            try:
+                resident = await loader.load(self._link, self._compute, self._cache, name, verb.needs_arrays)
+            except Damaged:
+                if command.if_exists != "replace":
+                    raise
+                resident = await loader.wreck(self._link, self._compute, name)
         if resident is None:
             if not verb.creates:
                 raise verbs.missing(name)
@@ -119,11 +151,17 @@ class Engine:
             return await self._repeat(resident, command, payload, receipt, digest)
         if command.session_id not in (None, resident.session.id):
             raise Conflict(f"session {quoted(name)} was replaced while this request was on its way")
-        reply = await self._writer.write(resident, command, payload, digest, ticket)
+        doubts = self._link.doubts
+        try:
+            reply = await self._writer.write(resident, command, payload, digest, ticket)
+        except HeadMoved:
+            if self._link.doubts == doubts:
+                raise
+            raise Resent(resident.session.id) from None
         if verbs.VERBS[command.verb].needs_arrays and verbs.due(resident.session, time.time()):
             try:
                 await self._settle(name, resident)
-            except (HeadMoved, Error, MemoryError):
+            except (HeadMoved, Spoiled, Error, MemoryError):
                 resident.dirty = True  # the write itself stands, and the next command settles the rest
             if reply.body is None:
                 reply.fields["version"], reply.fields["step"] = (

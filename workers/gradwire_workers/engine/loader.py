@@ -26,7 +26,8 @@ async def load(link: Link, compute: Compute, cache: Cache, name: str, with_array
     if not with_arrays:
         return resident
     resident.footprint = final.footprint()
-    resident.log_bytes = sum(log_cost(record.blob) for record in stored.records[stored.has_snapshot :])
+    log = stored.records[stored.has_snapshot :]
+    resident.log_bytes = sum(log_cost(record.blob, resident.footprint) for record in log)
     await cache.reserve(name, resident.footprint)
     session = Session()
     for record in stored.records:
@@ -35,14 +36,20 @@ async def load(link: Link, compute: Compute, cache: Cache, name: str, with_array
         except blobs.Unreadable as error:
             # Another worker's snapshot may have freed this blob since the log was read.
             again = await journal.load(link, name)
-            if again is None or again.records[0].blob != stored.records[0].blob:
+            if again is None or all(other.blob != record.blob for other in again.records):
                 raise journal.HeadMoved from None
             raise journal.damaged(name, error) from None
         # On a thread however small, since a long replay must not hold up other sessions.
         session = await compute.in_thread(_replay, session, record.entry, body, resident.arrays)
     compute.counts.update(loads=1, replayed_entries=len(stored.records))
-    cache.residents[name] = resident
+    cache.keep(name, resident)
     return resident
+
+
+async def wreck(link: Link, compute: Compute, name: str) -> Resident:
+    """As much of a damaged session as it takes to replace it."""
+    session_id, head = await journal.identify(link, name)
+    return Resident(Session(session_id), Arrays(compute.backend), head)
 
 
 def _metadata(stored: journal.Stored) -> Session:

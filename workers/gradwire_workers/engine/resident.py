@@ -11,12 +11,15 @@ from gradwire_workers.store.journal import RECEIPT_S, Write
 from gradwire_workers.store.records import Receipt
 
 _RECEIPTS_KEPT = 1000
-_ENTRY_COST_BYTES = 8 << 10  # replaying any entry takes about as long as replaying this much
+_ENTRY_COST_BYTES = 256 << 10  # replaying any entry takes about as long as loading this much
+_LEAST_ENTRY_COST_BYTES = 8 << 10
 _LEAST_LOG_BYTES = 1 << 20
 
 
-def log_cost(blob: Blob | None) -> int:
-    return _ENTRY_COST_BYTES + (blob.size if blob else 0)
+def log_cost(blob: Blob | None, footprint: int) -> int:
+    """An entry's weight towards the next snapshot. That of a small one bounds the time of a replay."""
+    least = max(_LEAST_ENTRY_COST_BYTES, min(footprint // 512, _ENTRY_COST_BYTES))
+    return max(least, _LEAST_ENTRY_COST_BYTES + (blob.size if blob else 0))
 
 
 @dataclass(slots=True, eq=False)

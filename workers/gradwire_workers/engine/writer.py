@@ -1,5 +1,6 @@
 """One write: decide, apply, commit, and only then answer."""
 
+import asyncio
 import json
 import time
 from typing import Any
@@ -76,9 +77,9 @@ class Writer:
             write.fields["summary"] = json.dumps(lifecycle.summary(session))
         await self._commit(name, write, decision, own, replaced=old if fresh else None)
 
-        cost = log_cost(write.payload.blob if write.payload else None)
+        cost = log_cost(write.payload.blob if write.payload else None, footprint)
         resident.advance(session, write, footprint, cost)
-        self._cache.residents[name] = resident
+        self._cache.keep(name, resident)
         if resident.snapshot_due(cost):
             self._snapshots.request(name, resident)
         seconds = self.seconds
@@ -94,21 +95,24 @@ class Writer:
     ) -> None:
         if reshaped:
             await self._cache.reserve(name, footprint)
-        if resident.installing and resident.must_wait_for_snapshot(size):
-            await resident.installing
+        if resident.must_wait_for_snapshot(size):
+            await self._snapshot_now(name, resident)
         # Without room for a snapshot the log could never shrink, so a write must leave that much.
         prefix, keep = keys.session(name), footprint + _SPARE_REDIS_BYTES
         if await self._link.has_room(prefix, size + 1024, keep):
             return
-        if resident.log_bytes > footprint:
-            await self._snapshots.take(name, resident)
-        if resident.installing:
-            await resident.installing
+        if resident.log_bytes > footprint or resident.installing:
+            await self._snapshot_now(name, resident)
         if not await self._link.has_room(prefix, 0, keep):
             raise NoRoom(
                 f"Redis is too near its maxmemory to keep {keep} bytes free for the session's next snapshot; "
                 "delete sessions, or give it more memory"
             )
+
+    async def _snapshot_now(self, name: str, resident: Resident) -> None:
+        await self._snapshots.take(name, resident)
+        if resident.installing:
+            await asyncio.shield(resident.installing)
 
     async def _apply(
         self, resident: Resident, request: Request[Any], decision: Decision, weight: int
@@ -164,13 +168,15 @@ class Writer:
             if decision.deadline is not None:
                 await index.add_deadline(link, name, decision.deadline)
             await journal.commit(link, name, write)
-        except (NoRoom, journal.Withdrawn):
-            # Only a refusal proves that this session was never made; otherwise the list tidies up in time.
-            if fresh:
+        except (NoRoom, journal.Withdrawn, journal.Unstaged, journal.HeadMoved):
+            # Only a verdict proves that this commit is not still on its way; otherwise the sweep tidies up.
+            if fresh and (await journal.identify(link, name))[0] != decision.session.id:
                 await index.remove(link, name, decision.session.id)
             raise
         finally:
             if own and own.needs_discard:
                 self._snapshots.tasks.start(own.discard())
+        if fresh and time.time() - decision.session.created > index.ABANDONED_S / 2:
+            await index.add(link, name, decision.session.id)  # it took so long that a sweep may have passed
         if replaced:
             self._snapshots.tasks.start(index.remove(link, name, replaced.session.id))

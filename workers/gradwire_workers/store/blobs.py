@@ -59,6 +59,7 @@ class Payload:
         self._renewed_at = time.monotonic()
         self._blob: Blob | None = None
         self._touched_redis = self.is_adopted = False
+        self.uploads = 1
 
     @classmethod
     async def fetch(cls, link: Link, session: str, blob: Blob) -> "Payload":
@@ -102,6 +103,11 @@ class Payload:
             self._staged = self.data.size
         return self.blob
 
+    def stage_again(self) -> None:
+        """Makes the next `stage` or commit send every chunk, since Redis has lost some."""
+        self._staged, self.uploads = 0, self.uploads + 1
+        self._staging = asyncio.create_task(self._stage_whole_chunks())
+
     def adopted(self) -> None:
         """Takes note that a commit made the chunks permanent."""
         self._touched_redis, self.is_adopted = False, True
@@ -112,7 +118,8 @@ class Payload:
         if self._staging:
             await asyncio.gather(self._staging, return_exceptions=True)
         if self._touched_redis:
-            await discard(self._link, self._prefix, Blob(self._id, self.data.size, 0))
+            chunks = Blob(self._id, self.data.size, 0).chunks
+            await self._link.read(self._prefix, _DISCARD(self._prefix, self._id, chunks))
 
     @property
     def needs_discard(self) -> bool:
@@ -140,11 +147,6 @@ class Payload:
             await self._link.transfer(self._prefix, *calls)
             self._staged = end
         self._staging = None  # after a failure it stays, for `remainder` to raise
-
-
-async def discard(link: Link, prefix: str, blob: Blob) -> None:
-    if blob.chunks:
-        await link.read(prefix, _DISCARD(prefix, blob.id, blob.chunks))
 
 
 async def load(link: Link, session: str, blob: Blob) -> Tensor:

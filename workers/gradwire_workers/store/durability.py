@@ -21,29 +21,45 @@ async def connect(url: str, durability: Durability, replicas: int | None = None)
     """`replicas` is how many must confirm each write: by default, all that the poorest master has now."""
     link = Link(Address.parse(url))
     try:
-        attached = await _patiently(link, durability)
+        await _choose_replicas(link, durability, replicas, await _patiently(link, durability))
     except BaseException:
         await link.close()
         raise
-    # Where a replica can be promoted, a write that only the master's disk holds can still be lost.
-    failover = link.clustered or link.address.master is not None
-    if durability == "replica" or (durability == "disk" and failover):
-        wanted = max(attached, durability == "replica") if replicas is None else replicas
-        if durability == "replica" and not (attached and wanted):
-            await link.close()
-            raise Invalid(
-                f"--durability replica needs a replica, and Redis at {link.address.shown} has a master with "
-                f"{attached} to wait for {wanted}; attach one with `replicaof`, or choose another level"
-            )
-        link.wait_for_replicas(wanted)
     return link
 
 
-async def _patiently(link: Link, durability: Durability) -> int:
+async def _choose_replicas(
+    link: Link, durability: Durability, chosen: int | None, attached: list[int]
+) -> None:
+    where, fewest = f"Redis at {link.address.shown}", min(attached)
+    if durability == "memory" and chosen:
+        raise Invalid(
+            "--durability memory waits for no replica; leave out --replicas, or choose another level"
+        )
+    if durability == "replica" and not (fewest and chosen != 0):
+        raise Invalid(
+            f"--durability replica needs a replica, and {where} has a master with {fewest} to wait for "
+            f"{1 if chosen is None else chosen}; attach one with `replicaof`, or choose another level"
+        )
+    # Where a replica can be promoted, a write that only the master's disk holds can still be lost.
+    failover = link.clustered or link.address.master is not None
+    if chosen is not None:
+        link.wait_for_replicas(chosen, chosen)
+    elif durability == "replica" or (durability == "disk" and failover):
+        if not fewest and (any(attached) or await link.known_replicas()):
+            raise Invalid(
+                f"{where} has a master whose replicas are all away, and a later failover could lose "
+                "acknowledged steps; bring one back, or give --replicas"
+            )
+        # A deposed master must miss the replica that was promoted, which in turn has one fewer of its own.
+        link.wait_for_replicas(fewest, max(fewest - 1, min(fewest, 1)))
+
+
+async def _patiently(link: Link, durability: Durability) -> list[int]:
     give_up = time.monotonic() + _PATIENCE_S
     while True:
         try:
-            return min([await _check(node, link, durability) for node in await link.masters()])
+            return [await _check(node, link, durability) for node in await link.masters()]
         except AuthenticationError:
             raise Invalid(f"Redis at {link.address.shown} refused the password, or needs one") from None
         except BusyLoadingError:

@@ -15,7 +15,8 @@ from gradwire_workers.store import keys
 from gradwire_workers.store.link import Link
 
 _SCAN = 2000
-_ABANDONED_S = 600
+_SWEEP = 32
+ABANDONED_S = 300  # an entry this old, with no session, is from a creation that will never commit
 
 
 async def add(link: Link, name: str, session_id: str) -> None:
@@ -24,6 +25,12 @@ async def add(link: Link, name: str, session_id: str) -> None:
 
 async def remove(link: Link, name: str, session_id: str) -> None:
     await link.read(keys.FLEET, (b"ZREM", keys.SESSIONS, f"{name}\0{session_id}"))
+
+
+async def sweep(link: Link) -> None:
+    """Looks at a few entries, which removes those that a crash left without a session."""
+    (members,) = await link.read(keys.FLEET, (b"ZRANDMEMBER", keys.SESSIONS, _SWEEP))
+    await asyncio.gather(*(_describe(link, *member.decode().split("\0")) for member in members))
 
 
 async def page(link: Link, after: str, search: str, limit: int) -> tuple[list[dict[str, Any]], str | None]:
@@ -49,11 +56,11 @@ async def page(link: Link, after: str, search: str, limit: int) -> tuple[list[di
 async def _describe(link: Link, name: str, session_id: str) -> dict[str, Any] | None:
     prefix = keys.session(name)
     call = (b"HMGET", prefix + keys.HEAD, b"id", b"summary", b"version", b"step", b"updated")
-    ((current, summary, version, step, updated),) = await link.read(prefix, call)
+    ((current, summary, version, step, updated),) = await link.commit(prefix, call)
     if current == session_id.encode():
         counters = {"version": max(0, int(version)), "step": int(step), "updated": float(updated)}
         return {"name": name, **json.loads(summary), **counters}
-    if int(session_id[:9], 16) < time.time() - _ABANDONED_S:
+    if int(session_id[:9], 16) < time.time() - ABANDONED_S:
         await remove(link, name, session_id)
     return None
 

@@ -3,8 +3,11 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import msgspec
+
 from gradwire.errors import Damaged, Error, Unavailable
 from gradwire_workers.schema import quoted
+from gradwire_workers.session.command import Command
 from gradwire_workers.session.entry import Entry
 from gradwire_workers.session.state import FORMAT
 from gradwire_workers.store import index, keys, scripts
@@ -24,6 +27,13 @@ class Withdrawn(Unavailable):
     """The dispatcher has given up this attempt, or passed the command to another worker."""
 
     code = "withdrawn"
+
+
+class Unstaged(Unavailable):
+    code = "unstaged"
+
+    def __init__(self, detail: str = "Redis lost or evicted part of the upload; send it again") -> None:
+        super().__init__(detail)
 
 
 class Ticket(NamedTuple):
@@ -63,7 +73,7 @@ class Write:
 
 def damaged(name: str, what: object) -> Damaged:
     return Damaged(
-        f"session {quoted(name)} is damaged in Redis ({what}); delete it, and restore a checkpoint"
+        f"session {quoted(name)} is damaged in Redis ({what}); delete it, or replace it from a checkpoint"
     )
 
 
@@ -91,11 +101,24 @@ async def load(link: Link, name: str) -> Stored | None:
         raise damaged(name, "its log does not reach its head")
     try:
         records = [*map(Record.load, stored)]
-    except Unreadable as error:
+        known = [*zip(map(bytes.decode, receipts[::2]), map(decode_receipt, receipts[1::2]), strict=True)]
+    except (Unreadable, msgspec.DecodeError) as error:
         raise damaged(name, error) from None
-    known = zip(map(bytes.decode, receipts[::2]), map(decode_receipt, receipts[1::2]), strict=True)
     by_age = dict(sorted(known, key=lambda item: item[1].time))
     return Stored(head[b"head"].decode(), position, bool(trimmed), records, by_age)
+
+
+async def identify(link: Link, name: str) -> tuple[str, str]:
+    """The session's id and head, which are empty if there is none. It reads nothing that could be damaged."""
+    prefix = keys.session(name)
+    ((session_id, head),) = await link.read(prefix, (b"HMGET", prefix + keys.HEAD, b"id", b"head"))
+    return (session_id or b"").decode(), (head or b"").decode()
+
+
+async def has_applied(link: Link, command: Command) -> bool:
+    prefix = keys.session(command.session)
+    (stored,) = await link.read(prefix, (b"HGET", prefix + keys.RECEIPTS, command.key))
+    return stored is not None and decode_receipt(stored).sequence == command.sequence
 
 
 async def confirm(link: Link, name: str, head: str) -> None:
@@ -169,6 +192,6 @@ async def _judge(link: Link, prefix: str, call: Call, payload: Payload | None) -
     if verdict == b"withdrawn":
         raise Withdrawn("the command was passed to another worker")
     if verdict == b"unstaged":
-        raise Unavailable("part of the upload expired or was evicted from Redis; send the request again")
+        raise Unstaged
     if payload:
         payload.adopted()

@@ -4,7 +4,7 @@ import asyncio
 import bisect
 import contextlib
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from typing import Any, TypeVar
 
 from redis import exceptions as errors
@@ -12,7 +12,7 @@ from redis.crc import key_slot
 
 from gradwire.errors import NoRoom, Unavailable
 from gradwire_workers.store.address import Address, Endpoint
-from gradwire_workers.store.node import Node
+from gradwire_workers.store.node import Listen, Node
 from gradwire_workers.store.script import Call
 
 T = TypeVar("T")
@@ -28,7 +28,8 @@ class Link:
     def __init__(self, address: Address) -> None:
         self.address = address
         self.clustered = False
-        self.replicas = 0
+        self.replicas = self._promoted_replicas = 0
+        self.doubts = 0  # how often a call that may have run was sent again
         self._nodes: dict[Endpoint, Node] = {}
         self._sentinels = [Node(seed, address.sentinel_options) for seed in address.seeds if address.master]
         self._masters: list[Node] = []  # one for each range of slots
@@ -52,6 +53,16 @@ class Link:
         """Calls of which the last blocks for up to a second."""
         return await self._retry(prefix, lambda node: node.execute(calls, _PATIENCE_S))
 
+    @contextlib.asynccontextmanager
+    async def subscription(self, prefix: str, channel: str) -> AsyncIterator[Listen]:
+        """A function that waits for the channel's next message. Nothing is retried."""
+        try:
+            async with (await self._master(prefix)).subscription(channel) as listen:
+                yield listen
+        except _FAILURES as error:
+            self._stale = True
+            raise self._unavailable(error) from None
+
     async def has_room(self, prefix: str, spend_bytes: int, keep_bytes: int) -> bool:
         async def ask(node: Node) -> list[bool]:
             return [await node.has_room(spend_bytes, keep_bytes)]
@@ -59,13 +70,24 @@ class Link:
         return (await self._retry(prefix, ask))[0]
 
     async def masters(self) -> list[Node]:
+        self._stale = True
         await self._discover()
         return list(dict.fromkeys(self._masters))
 
-    def wait_for_replicas(self, count: int) -> None:
-        self.replicas = count
+    async def known_replicas(self) -> int:
+        """How many replicas the Sentinels have heard of, attached or not."""
+        asked = (
+            node.ask("SENTINEL", "REPLICAS", self.address.master, timeout_s=_DISCOVERY_S)
+            for node in self._sentinels
+        )
+        answers = await asyncio.gather(*asked, return_exceptions=True)
+        return max((len(answer) for answer in answers if isinstance(answer, list)), default=0)
+
+    def wait_for_replicas(self, count: int, promoted_count: int) -> None:
+        """A server that becomes a master later needs only `promoted_count`, until it has had more."""
+        self.replicas, self._promoted_replicas = count, promoted_count
         for node in self._nodes.values():
-            node.replicas = count
+            node.replicas, node.most_replicas = count if node in self._masters else promoted_count, count
 
     async def close(self) -> None:
         for node in (*self._nodes.values(), *self._sentinels):
@@ -75,10 +97,7 @@ class Link:
         give_up, pause_s, in_doubt, node = time.monotonic() + _PATIENCE_S, 0.005, False, None
         while True:
             try:
-                if self._stale:
-                    await self._discover()
-                place = bisect.bisect(self._first_slots, key_slot(prefix.encode())) if self.clustered else 1
-                node = self._masters[place - 1]
+                node = await self._master(prefix)
                 replies = await attempt(node)
                 _raise_first(replies)
                 return replies
@@ -88,15 +107,27 @@ class Link:
                         "Redis is at its maxmemory; delete sessions, or give it more memory"
                     ) from None
                 if time.monotonic() + pause_s > give_up:
-                    reason = str(error)[:200] or "timed out"
-                    raise Unavailable(f"Redis at {self.address.shown} is not available: {reason}") from None
+                    self._stale = True
+                    raise self._unavailable(error) from None
                 if isinstance(error, errors.NoScriptError) and node:
                     await self._quietly(node.load_scripts())
                 else:
                     # ASK is not followed: a session waits out the migration of its slot, then finds it moved.
                     self._stale = in_doubt = True
+                    self.doubts += 1
                     await asyncio.sleep(pause_s)
                     pause_s = min(2 * pause_s, 0.25)
+
+    async def _master(self, prefix: str) -> Node:
+        if self._stale:
+            await self._discover()
+        place = bisect.bisect(self._first_slots, key_slot(prefix.encode())) if self.clustered else 1
+        return self._masters[place - 1]
+
+    def _unavailable(self, error: Exception) -> Unavailable:
+        return Unavailable(
+            f"Redis at {self.address.shown} is not available: {str(error)[:200] or 'timed out'}"
+        )
 
     @staticmethod
     async def _quietly(work: Awaitable[None]) -> None:
@@ -105,7 +136,9 @@ class Link:
 
     def _node(self, endpoint: Endpoint) -> Node:
         if endpoint not in self._nodes:
-            self._nodes[endpoint] = Node(endpoint, self.address.options, self.replicas)
+            self._nodes[endpoint] = Node(
+                endpoint, self.address.options, self._promoted_replicas, self.replicas
+            )
         return self._nodes[endpoint]
 
     async def _discover(self) -> None:

@@ -2,7 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import asynccontextmanager
 from functools import partial
 from typing import Any
 
@@ -12,6 +13,8 @@ from redis.exceptions import RedisError, ResponseError
 from gradwire_workers.batcher import Batcher
 from gradwire_workers.store.address import Endpoint
 from gradwire_workers.store.script import Call, Script
+
+Listen = Callable[[float], Awaitable[bytes | None]]  # None if the given seconds pass first
 
 _TIMEOUT_S = 15.0
 _REPLICA_WAIT_MS = 2000
@@ -31,12 +34,15 @@ class TooFewReplicas(RedisError):
 class Node:
     """Nothing here retries: `Link` does, since the right server may be another one by then."""
 
-    def __init__(self, endpoint: Endpoint, options: dict[str, Any], replicas: int = 0) -> None:
-        self.replicas = replicas
+    def __init__(
+        self, endpoint: Endpoint, options: dict[str, Any], replicas: int = 0, most_replicas: int = 0
+    ) -> None:
+        self.replicas, self.most_replicas = replicas, most_replicas
         self._options = {**options, **({"host": endpoint[0], "port": endpoint[1]} if endpoint[0] else {})}
         self._kind: type[AbstractConnection] = self._options.pop("connection_class", Connection)
         self._idle: list[AbstractConnection] = []
         self._slots = asyncio.Semaphore(_MOST_CONNECTIONS)
+        self._subscriptions = asyncio.Semaphore(_MOST_CONNECTIONS)
         # Two queues, so that heartbeats and mail never wait for replicas.
         self.durable = Batcher(partial(self._pipeline, durable=True), most=256)
         self.plain = Batcher(partial(self._pipeline, durable=False))
@@ -65,6 +71,31 @@ class Node:
         """As `execute`, for bulky calls, of which only so many run at once."""
         async with self._slots:
             return await self.execute(calls)
+
+    @asynccontextmanager
+    async def subscription(self, channel: str) -> AsyncIterator[Listen]:
+        async def tell(verb: bytes) -> None:
+            async with asyncio.timeout(_TIMEOUT_S):
+                await connection.send_command(verb, channel, check_health=False)
+                while (await connection.read_response())[0] != verb:
+                    pass
+
+        async def listen(timeout_s: float) -> bytes | None:
+            message = await connection.read_response(timeout=timeout_s)
+            if message and message[0] != b"smessage":
+                raise RedisError("the channel's slot has moved")
+            return message[2] if message else None
+
+        async with self._subscriptions:
+            connection = self._idle.pop() if self._idle else self._connect()
+            try:
+                await tell(b"ssubscribe")
+                yield listen
+                await tell(b"sunsubscribe")
+            except BaseException:
+                await connection.disconnect(nowait=True)
+                raise
+            self._idle.append(connection)
 
     async def ask(self, *call: Any, timeout_s: float = _TIMEOUT_S) -> Any:
         (reply,) = await self.execute([call], timeout_s)
@@ -105,16 +136,24 @@ class Node:
 
     async def _pipeline(self, items: list[tuple[str, Sequence[Call]]], durable: bool) -> list[list[Any]]:
         calls = [call for _, item in items for call in item]
-        wait = durable and self.replicas
-        if wait:
-            # WAIT covers only this connection's writes, so reads and repeats write something first.
-            calls += [_SYNC(items[0][0]), ("WAIT", self.replicas, _REPLICA_WAIT_MS)]
-        replies = await self.execute(calls)
-        if wait:
-            for reply in replies[-2:]:
-                if isinstance(reply, Exception):
-                    raise reply
-            if replies[-1] < self.replicas:
-                raise TooFewReplicas(f"{replies[-1]} of {self.replicas} replicas confirmed the write")
-        rest = iter(replies)
+        if durable and self.replicas:
+            rest = iter(await self._replicated(calls, [prefix for prefix, _ in items]))
+        else:
+            rest = iter(await self.execute(calls))
         return [[next(rest) for _ in item] for _, item in items]
+
+    async def _replicated(self, calls: list[Call], prefixes: list[str]) -> list[Any]:
+        # WAIT covers only this connection's writes, so reads and repeats write something first: in two
+        # slots, since one of them may be migrating.
+        syncs = [_SYNC(prefix) for prefix in list(dict.fromkeys(prefixes))[:2]]
+        count = [("ROLE",)] if self.replicas < self.most_replicas else []
+        replies = await self.execute([*calls, *syncs, *count, ("WAIT", self.replicas, _REPLICA_WAIT_MS)])
+        synced, (*role, confirmed) = replies[len(calls) :][: len(syncs)], replies[len(calls) + len(syncs) :]
+        for reply in (1 if 1 in synced else synced[0], *role, confirmed):
+            if isinstance(reply, Exception):
+                raise reply
+        if role and role[0][0] == b"master":
+            self.replicas = max(self.replicas, min(len(role[0][2]), self.most_replicas))
+        if confirmed < self.replicas:
+            raise TooFewReplicas(f"{confirmed} of {self.replicas} replicas confirmed the write")
+        return replies

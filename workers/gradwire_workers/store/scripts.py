@@ -44,7 +44,7 @@ if head == w.head then return 'ok' end
 if head ~= w.base then return 'moved' end
 if withdrawn(w) then return 'withdrawn' end
 if not all_staged(w) then return 'unstaged' end
-if w.position == 1 and head ~= '' then drop_session() end
+if w.position == 1 then drop_session() end
 redis.call('RPUSH', LOG, ARGV[2])
 adopt(w)
 redis.call('HSET', HEAD, 'head', w.head, 'position', w.position, unpack(w.fields))

@@ -1,0 +1,86 @@
+"""A large reply's way from a worker to the service: published in pieces, so that Redis stores none of it.
+
+Redis drops a subscriber that falls 32 MiB behind, so the receiver says how far the sender may go.
+"""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+
+import xxhash
+
+from gradwire import buffers
+from gradwire.dtypes import Tensor
+from gradwire_workers.dispatch import mailbox
+from gradwire_workers.store import keys
+from gradwire_workers.store.blobs import CHUNK_BYTES
+from gradwire_workers.store.journal import Withdrawn
+from gradwire_workers.store.link import Link
+
+_WINDOW_BYTES = 16 * CHUNK_BYTES
+_SILENCE_S = 15.0
+
+
+class Parcel:
+    """The sender's side."""
+
+    def __init__(self, body: Tensor) -> None:
+        self._body = body
+        self._allowed = 0
+        self._pulled = asyncio.Event()
+
+    def pull(self, end: int) -> None:
+        self._allowed = max(self._allowed, end)
+        self._pulled.set()
+
+    async def send(self, link: Link, receiver: str, answer: mailbox.Answer) -> None:
+        """Announces the body with `answer`, then publishes it and its checksum, unless nobody asks for it."""
+        prefix, checksum = keys.process(receiver), xxhash.xxh3_64()
+        channel = prefix + keys.PARCEL + answer.attempt
+        for start in range(0, self._body.size, CHUNK_BYTES):
+            give_up = time.monotonic() + _SILENCE_S
+            while start >= self._allowed:
+                if time.monotonic() > give_up:
+                    return
+                self._pulled.clear()
+                if not start:
+                    await mailbox.send(link, receiver, answer)
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(mailbox.RESEND_S):
+                        await self._pulled.wait()
+            piece = self._body.data[start : start + CHUNK_BYTES]
+            checksum.update(piece)
+            pieces = [piece] if start + len(piece) < self._body.size else [piece, checksum.digest()]
+            await link.transfer(prefix, *((b"SPUBLISH", channel, piece) for piece in pieces))
+
+
+async def receive(
+    link: Link, receiver: str, sender: str, answer: mailbox.Answer, alive: Callable[[], bool]
+) -> Tensor:
+    """The body that `answer` announced. If any of it is lost, the command must be tried again."""
+    body, checksum, prefix = buffers.allocate(answer.parcel_bytes), xxhash.xxh3_64(), keys.process(receiver)
+    filled = allowed = 0
+
+    async def next_piece(listen: Callable[[float], Awaitable[bytes | None]]) -> bytes:
+        give_up = time.monotonic() + _SILENCE_S
+        while (piece := await listen(mailbox.RESEND_S)) is None:
+            if time.monotonic() > give_up or not alive():
+                raise Withdrawn("the worker fell silent during its reply")
+            await mailbox.send(link, sender, mailbox.Pull(answer.attempt, allowed))
+        return piece
+
+    async with link.subscription(prefix, prefix + keys.PARCEL + answer.attempt) as listen:
+        while filled < body.size:
+            if allowed < body.size and allowed - filled <= _WINDOW_BYTES // 2:
+                allowed = filled + _WINDOW_BYTES
+                await mailbox.send(link, sender, mailbox.Pull(answer.attempt, allowed))
+            piece = await next_piece(listen)
+            if len(piece) != min(CHUNK_BYTES, body.size - filled):
+                break
+            body.data[filled : filled + len(piece)] = piece
+            checksum.update(piece)
+            filled += len(piece)
+        if filled < body.size or await next_piece(listen) != checksum.digest():
+            raise Withdrawn("part of the reply was lost or repeated")
+    return body
