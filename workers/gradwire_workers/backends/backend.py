@@ -13,7 +13,7 @@ import numpy as np
 
 from gradwire_workers.rules.stages import Begin, Fused, Norms, Stages
 
-from .kernels import Job, first_job, later_job
+from .kernels import Job, first_jobs, later_job
 from .update import Array, Update
 
 # The one order of every sum of squares. An array is cut into blocks. In a block, lane j adds up elements
@@ -36,11 +36,10 @@ class Backend(ABC):
         return nullcontext()
 
     def full(self, shape: tuple[int, ...], fill: float, dtype: Any) -> Array:
-        with self.device():
-            if not fill:
-                return self.xp.zeros(shape, dtype)
-            with np.errstate(over="ignore"):
-                return self.xp.full(shape, np.dtype(dtype).type(fill), dtype)
+        with self.device(), np.errstate(over="ignore"):
+            array = self._empty(shape, np.dtype(dtype))
+            array.fill(array.dtype.type(fill))
+            return array
 
     @abstractmethod
     def upload(
@@ -70,11 +69,14 @@ class Backend(ABC):
         One that is not leaves its parameter and state undefined.
         """
         if not any(map(staged, updates)):
-            return self._launch(map(first_job, updates), len(updates))
+            return self._launch(first_jobs(updates), len(updates))
+        return self._run_staged(updates)
+
+    def _run_staged(self, updates: Sequence[Update]) -> list[bool]:
         with self.device(), np.errstate(all="ignore"):
             rows = [None if update.rows is None else self.xp.asarray(update.rows) for update in updates]
             dense = list(map(_gather, updates, rows))
-            finite = self._run_in_stages(dense)
+            finite = self._run_in_lockstep(dense)
             for update, part, indices in zip(updates, dense, rows, strict=True):
                 if indices is not None:
                     for whole, piece in zip(_written(update), _written(part), strict=True):
@@ -82,7 +84,7 @@ class Backend(ABC):
             self._wait()
             return finite
 
-    def _run_in_stages(self, updates: Sequence[Update]) -> list[bool]:
+    def _run_in_lockstep(self, updates: Sequence[Update]) -> list[bool]:
         """Takes every update one stage further at a time, so that they share launches."""
         finite = [True] * len(updates)
         stages = [self._stages(update) for update in updates]
@@ -94,7 +96,7 @@ class Backend(ABC):
                 with suppress(StopIteration):
                     match stages[i].send(answer):
                         case Begin() as stage:
-                            jobs[i] = first_job(updates[i], stage.arrays)
+                            (jobs[i],) = first_jobs([dataclasses.replace(updates[i], state=stage.arrays)])
                         case Fused() as stage:
                             jobs[i] = later_job(updates[i], stage)
                         case Norms() as stage:
@@ -117,6 +119,9 @@ class Backend(ABC):
 
     def _wait(self) -> None:  # noqa: B027
         """Returns once the device has done all that `xp` was asked to."""
+
+    @abstractmethod
+    def _empty(self, shape: tuple[int, ...], dtype: np.dtype) -> Array: ...
 
     @abstractmethod
     def _launch(self, jobs: Iterable[Job], count: int) -> list[bool]:

@@ -1,10 +1,10 @@
 """The CUDA C++ of the kernels. It needs no header and no CuPy, so NVRTC alone can check it.
 
-Each kernel works through a table with one row for each tensor, which `Source.row` packs.
+Each kernel works through a table of 8-byte words with an entry for each tensor. It holds every entry's first
+block, then every size, every `out` address, every entry's array addresses, and every entry's scalars.
 """
 
 from functools import cache
-from struct import Struct
 from typing import NamedTuple
 
 import numpy as np
@@ -14,8 +14,7 @@ from .trace import CONDITIONS, Program
 
 
 class Source(NamedTuple):
-    code: str  # defines `run(rows, count)`
-    row: Struct  # first block, size, `out`, the arrays' addresses, the scalars
+    code: str  # defines `run(table, count)`
     span: int  # how much of `size` one block covers
     threads: int
 
@@ -71,24 +70,29 @@ INLINE void convert(float a, double &b) {{ asm("cvt.f64.f32 %0, %1;" : "=d"(b) :
 
 
 def _source(real: str, arrays: int, scalars: int, span: int, threads: int, helpers: str, body: str) -> Source:
-    numbers = f"double h[{scalars}];" if scalars else ""
     code = f"""{_PRELUDE}
 typedef {real} real;
-struct Row {{ Index first, size; void *out; real *a[{arrays}]; {numbers} }};
+struct Row {{ void *out; real *a[{arrays}]; double h[{max(1, scalars)}]; }};
 {helpers}
-extern "C" __global__ void __launch_bounds__({threads}) run(const Row *__restrict__ rows, Index count) {{
+extern "C" __global__ void __launch_bounds__({threads}) run(const Index *__restrict__ table, Index count) {{
     int low = 0;
     for (int high = count; high - low > 1;) {{
         const int middle = (low + high) / 2;
-        if (rows[middle].first <= blockIdx.x) low = middle; else high = middle;
+        if (table[middle] <= blockIdx.x) low = middle; else high = middle;
     }}
-    const Row row = rows[low];
-    const Index block = blockIdx.x - row.first, start = block * {span};
-    const int size = min((Index){span}, row.size - start);
+    const Index block = blockIdx.x - table[low], start = block * {span};
+    const int size = min((Index){span}, table[count + low] - start);
+    const Index *addresses = table + 3 * count, *scalars = addresses + {arrays} * count;
+    Row row;
+    row.out = (void *)table[2 * count + low];
+    #pragma unroll
+    for (int i = 0; i < {arrays}; i++) row.a[i] = (real *)addresses[{arrays} * low + i];
+    #pragma unroll
+    for (int i = 0; i < {scalars}; i++) row.h[i] = __longlong_as_double(scalars[{scalars} * low + i]);
 {body}
 }}
 """
-    return Source(code, Struct(f"{3 + arrays}Q{scalars}d"), span, threads)
+    return Source(code, span, threads)
 
 
 def _real(dtype: str) -> str:

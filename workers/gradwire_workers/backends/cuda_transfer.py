@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from itertools import cycle
 from queue import SimpleQueue
 
@@ -22,7 +23,8 @@ class _Buffer:
     """Pinned memory, and the pieces of arrays that it is carrying."""
 
     def __init__(self) -> None:
-        self.memory, self.address = pinned(BUFFER_BYTES, np.uint8)
+        memory, self.address = pinned(BUFFER_BYTES, np.uint8)
+        self.memory = cache(memory.view)  # as each dtype
         self.copied = cupy.cuda.Event(disable_timing=True)
         self.clear()
 
@@ -30,17 +32,21 @@ class _Buffer:
         self.used = 0
         self.host: list[np.ndarray] = []
         self.staged: list[np.ndarray] = []
-        self.spans: list[tuple[int, int, int]] = []  # bytes, address here, address on the device
+        self.sizes: list[int] = []  # in bytes
+        self.here: list[int] = []  # addresses in this buffer
+        self.there: list[int] = []  # addresses on the device
 
     def take(self, host: np.ndarray, device: Array, start: int) -> int:
         """Takes on as many elements from `start` as fit, and says how many."""
-        count = min(host.size - start, (BUFFER_BYTES - self.used) // device.itemsize)
-        if count:
-            size = count * device.itemsize
+        dtype, used = device.dtype, self.used
+        width = dtype.itemsize
+        if count := min(host.size - start, (BUFFER_BYTES - used) // width):
             self.host.append(host[start : start + count])
-            self.staged.append(np.frombuffer(self.memory, device.dtype, count, self.used))
-            self.spans.append((size, self.address + self.used, device.data.ptr + start * device.itemsize))
-            self.used += -(-size // 16) * 16
+            self.staged.append(self.memory(dtype)[used // width : used // width + count])
+            self.sizes.append(count * width)
+            self.here.append(self.address + used)
+            self.there.append(device.data.ptr + start * width)
+            self.used = used + -(-count * width // 16) * 16
         return count
 
 
@@ -84,7 +90,7 @@ class Transfers:
             for buffer in _loads(buffers, [array.ravel() for array in arrays], outs):
                 buffer.copied.synchronize()
                 self._host.download(buffer.host, buffer.staged)
-                launches.launch((self._copy, size, (device, here)) for size, here, device in buffer.spans)
+                launches.launch(self._copy, buffer.sizes, buffer.there, buffer.here)
                 buffer.copied.record()
 
     def download(self, arrays: Sequence[Array], outs: Sequence[np.ndarray]) -> None:
@@ -92,7 +98,7 @@ class Transfers:
         with self._buffers() as buffers, Launches() as launches:
             previous = None
             for buffer in _loads(buffers, hosts, arrays):
-                launches.launch((self._copy, size, (here, device)) for size, here, device in buffer.spans)
+                launches.launch(self._copy, buffer.sizes, buffer.here, buffer.there)
                 buffer.copied.record()
                 self._empty(previous)
                 previous = buffer

@@ -1,7 +1,7 @@
 """What every backend runs around a rule: clipping, noise and decay before it, the finite check after it."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial, reduce
 from operator import and_
 from typing import Any
@@ -66,22 +66,27 @@ def _wrapped(
     return p, gradient, *noise, *new_state
 
 
-def first_job(update: Update, state: tuple[Array, ...] | None = None) -> Job:
+def first_kernel(update: Update) -> Kernel:
     """The rule's `update` inside its wrapper, which is all that an elementwise rule needs."""
-    rule, p, value, scale, noise = (
-        update.rule,
-        update.parameter,
-        update.clip_value,
-        update.scale,
-        update.noise,
-    )
-    state = update.state if state is None else state
-    arrays = (p, update.gradient, *state) if noise is None else (p, update.gradient, noise, *state)
-    form = (rule.form, p.itemsize, value is not None, scale is not None, noise is not None)
+    rule, p, noisy = update.rule, update.parameter, update.noise is not None
+    form = (rule.form, p.itemsize, update.clip_value is not None, update.scale is not None, noisy)
     if (kernel := _by_form.get(form)) is None:
-        names = (*rule.scalar_names, "clip_value", "clip_scale")
-        kernel = _remember(form, Kernel(partial(_wrapped, rule, *form[2:]), p.dtype, len(arrays), names))
-    return kernel, arrays, (*update.scalars, value or 0.0, scale or 0.0, update.limit)
+        names, arrays = (*rule.scalar_names, "clip_value", "clip_scale"), 2 + noisy + len(update.state)
+        kernel = _remember(form, Kernel(partial(_wrapped, rule, *form[2:]), p.dtype, arrays, names))
+    return kernel
+
+
+def first_jobs(updates: Iterable[Update]) -> Iterator[Job]:
+    """Neighbours are mostly of one session, and then share their kernel and the very tuple of scalars."""
+    rule = settings = None
+    for update in updates:
+        p, noise, value, scale = update.parameter, update.noise, update.clip_value, update.scale
+        own = (update.scalars, update.limit, value, scale, p.itemsize, noise is None)
+        if update.rule is not rule or own != settings:
+            rule, settings, kernel = update.rule, own, first_kernel(update)
+            scalars = (*update.scalars, value or 0.0, scale or 0.0, update.limit)
+        given = (p, update.gradient) if noise is None else (p, update.gradient, noise)
+        yield kernel, given + update.state, scalars
 
 
 def later_job(update: Update, stage: Fused) -> Job:

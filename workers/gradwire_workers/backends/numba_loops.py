@@ -54,13 +54,13 @@ def _source(program: Program) -> str:
         *(f"x{i} = a{i}[i]" for i in program.loads),
         *(f"{line.target} = {_OPERATIONS[line.operation].format(*line.operands)}" for line in program.lines),
         *(f"a{i}[i] = {value}" for i, value in program.stores),
-        f"failed |= not {program.finite}",  # returning early would stop vectorization
+        f"failed = np.int32(failed + np.int32(not {program.finite}))",  # an early return would not vectorize
     ]
     body = [
         f"if {' or '.join(f'{array}.size != a0.size' for array in arrays[1:])}:",
         "    raise ValueError('the arrays of an update differ in size')",
         *(f"h{i} = real(s{i})" for i in scalars),
-        "failed = False",
+        "failed = np.int32(0)",
         "for i in range(a0.size):",
         *(f"    {line}" for line in element),
         "return not failed",

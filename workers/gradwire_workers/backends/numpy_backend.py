@@ -1,5 +1,6 @@
 """The CPU backend: each kernel's own Python function, on pieces that fit the cache."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from types import SimpleNamespace
@@ -8,7 +9,7 @@ import numpy as np
 
 from .backend import BLOCK, LANES, Backend
 from .kernels import Job, Kernel
-from .threads import spread
+from .threads import SMALL, spread
 from .update import Array
 
 _PIECE = 4 * BLOCK
@@ -67,6 +68,14 @@ class NumpyBackend(Backend):
     def _cast_loop(self, source: np.dtype, target: np.dtype) -> Loop:
         return _cast
 
+    def _empty(self, shape: tuple[int, ...], dtype: np.dtype) -> Array:
+        size = math.prod(shape)
+        if size < SMALL:
+            return np.empty(shape, dtype)
+        # NumPy aligns to 16 bytes, and vectors that straddle cache lines can halve a loop's speed.
+        memory = np.empty(size * dtype.itemsize + 64, np.uint8)
+        return np.ndarray(shape, dtype, memory, -memory.ctypes.data % 64)
+
     def upload(
         self, arrays: Sequence[np.ndarray], dtypes: Sequence[np.dtype], *, copy: bool = False
     ) -> list[Array]:
@@ -75,21 +84,27 @@ class NumpyBackend(Backend):
             flags = array.flags
             if copy or array.dtype != dtype or not (flags.c_contiguous and flags.aligned):
                 sources.append(array)
-                targets.append(array := np.empty(array.shape, dtype))
+                targets.append(array := self._empty(array.shape, np.dtype(dtype)))
             results.append(array)
         if sources:
             self.download(sources, targets)
         return results
 
     def download(self, arrays: Sequence[Array], outs: Sequence[np.ndarray]) -> None:
-        pairs = [(array.ravel(), flat_view(out, array)) for array, out in zip(arrays, outs, strict=True)]
+        pairs = []
+        for array, out in zip(arrays, outs, strict=True):
+            if out.size < SMALL and array.dtype is out.dtype and array.shape == out.shape:
+                out[...] = array
+            else:
+                pairs.append((array.ravel(), flat_view(out, array)))
 
         def work(i: int, part: slice | None) -> None:
             source, target = pairs[i]
             loop = _copy if source.dtype == target.dtype else self._cast_loop(source.dtype, target.dtype)
             loop(source[part], target[part]) if part else loop(source, target)
 
-        spread(work, [out.size for out in outs])
+        if pairs:
+            spread(work, [target.size for _, target in pairs])
 
     def _block_sums(self, arrays: Sequence[Array], starts: list[int]) -> np.ndarray:
         sums = np.empty(starts[-1])

@@ -102,7 +102,7 @@ class Rule(Named):
         try:
             scalars = self._all_scalars(step if self.step_count == "shared" else steps, lr, memory)
             values = tuple(scalars.values())
-            finite = all(map(math.isfinite, (*values, *memory.values())))
+            finite = math.isfinite(sum(memory.values(), sum(values)))
         except ArithmeticError:
             finite = False
         if not finite:

@@ -25,7 +25,7 @@ class Adafactor(Rule):
     optax takes η as it is (`relative_step` false) and decays by λ instead of ηλ (`decay_with_lr` false). It
     factors the two largest axes instead of the last two, and only if both reach `min_dim_size_to_factor`.
     Its other options are `factored`, `scale_parameter` for the max(ε2, rms(θ)), a `d` of null, and
-    `momentum`, which averages the steps.
+    `step_momentum`, which averages the steps.
     """
 
     names = (
@@ -47,7 +47,7 @@ class Adafactor(Rule):
     eps: tuple[NonNegative | None, NonNegative] = (None, 1e-3)
     eps_mode: Literal["floor", "added"] = "floor"
     d: Positive | None = 1.0
-    momentum: Decay = 0.0
+    step_momentum: Decay = 0.0
     factored: bool = True
     min_dim_size_to_factor: Count | None = None
     relative_step: bool = True
@@ -69,7 +69,7 @@ class Adafactor(Rule):
         if axes := self._axes(shape):
             row, column = ((*shape[:axis], 1, *shape[axis + 1 :]) for axis in reversed(axes))
             shapes = {"row_var": row, "col_var": column}
-        if self.momentum:
+        if self.step_momentum:
             shapes["exp_avg"] = shape
         return {name: Slot(own, 0.0) for name, own in shapes.items()}
 
@@ -80,7 +80,7 @@ class Adafactor(Rule):
             "lr": min(lr, 1 / math.sqrt(t)) if self.relative_step else lr,
             "keep": 1 - share,
             "share": share,
-            "momentum": self.momentum,
+            "momentum": self.step_momentum,
         }
 
     def update(self, h: Any, p: Value, g: Value, /, *state: Value) -> tuple[Value, ...]:
@@ -112,7 +112,7 @@ class Adafactor(Rule):
         length = h.lr / max(1, u_rms / self.d) if self.d else h.lr
         if self.scale_parameter:
             length *= max(self.eps[1], p_rms * abs(h.shrink) if self.scale_after_decay else p_rms)
-        if self.momentum:
+        if self.step_momentum:
             yield Fused(_glide, p, u, state[-1], length=length)
         else:
             yield Fused(descend, p, u, length=length)
