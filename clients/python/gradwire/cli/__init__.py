@@ -65,6 +65,14 @@ def _build() -> typer.Typer:
     return app
 
 
+def _in_our_terms(detail: str) -> str:
+    """The server's advice is for a caller of the HTTP API."""
+    advice = detail.replace("pass if_exists=", "pass --if-exists=").replace(
+        "or if_exists=", "or --if-exists="
+    )
+    return advice.replace("PUT /v1/sessions/NAME", "`gradwire create`")
+
+
 def _fail(message: str, status: int = 1) -> NoReturn:
     print(f"gradwire: {output.printable(message)}", file=sys.stderr)
     sys.exit(status)
@@ -79,7 +87,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
     except typer.Abort:
         _fail("cancelled")
     except errors.Error as error:
-        _fail(error.detail, next((s for kind, s in _STATUSES.items() if isinstance(error, kind)), 1))
+        _fail(
+            _in_our_terms(error.detail),
+            next((s for kind, s in _STATUSES.items() if isinstance(error, kind)), 1),
+        )
     except ModuleNotFoundError as error:
         _fail(
             f"the server's packages are not installed ({error}); "

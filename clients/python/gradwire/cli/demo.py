@@ -61,14 +61,11 @@ async def _demo(url: str | None, seconds: float) -> None:
             *(_take_part(shared, name, shard, round_s) for name, shard in zip(_CLIENTS, shards, strict=True)),
             _evaluate(shared, data),
         )
-        results = [data.evaluate(await session.parameters())[0] for session in sessions]
+        results = {session.name: data.evaluate(await session.parameters())[0] for session in sessions}
     print()
     output.table(
         ["SESSION", "LOSS", "ACCURACY"],
-        (
-            [s.name, round(r["loss"], 4), f"{r['accuracy']:.1%}"]
-            for s, r in zip(sessions, results, strict=True)
-        ),
+        ([name, round(last["loss"], 4), round(last["accuracy"], 3)] for name, last in results.items()),
     )
 
 

@@ -1,12 +1,12 @@
 """The arguments and options that several commands take."""
 
-from enum import StrEnum
+from enum import Enum
 from typing import Annotated
 
 import typer
 
 
-class WhenTaken(StrEnum):
+class WhenTaken(Enum):
     error = "error"
     keep = "keep"
     replace = "replace"

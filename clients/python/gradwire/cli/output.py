@@ -37,12 +37,20 @@ def as_json(value: Any) -> None:
 def shown(value: Any) -> str:
     """One value, or a mapping as `key=value` pairs."""
     if isinstance(value, Mapping):
-        return " ".join(f"{key}={_compact(item)}" for key, item in value.items() if item is not None)
+        return " ".join(_pairs(value))
     if isinstance(value, float):
         return f"{value:.6g}"
     if isinstance(value, int) and not isinstance(value, bool):
         return f"{value:,}"
     return "" if value is None else _compact(value)
+
+
+def _pairs(fields: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
+    for key, value in fields.items():
+        if isinstance(value, Mapping):
+            yield from _pairs(value, f"{prefix}{key}.")
+        elif value is not None:
+            yield f"{prefix}{key}={_compact(value)}"
 
 
 def _compact(value: Any) -> str:

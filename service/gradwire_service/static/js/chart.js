@@ -5,7 +5,6 @@ import { count, number } from "./format.js";
 import { labels, LINEAR, LOG, range } from "./scale.js";
 
 const HEIGHT = 210;
-const FONT = "11px system-ui, sans-serif";
 const chosenLog = new Map(); // the user's choices, by key; they outlast a view
 
 export const swatch = (color) => h("span.swatch", { style: { background: color } });
@@ -79,8 +78,9 @@ export class Chart {
   #build() {
     this.#plot?.destroy();
     const style = getComputedStyle(this.area);
+    const font = `11px ${style.fontFamily}`;
     const grid = { stroke: () => style.borderColor, width: 1 };
-    const axis = { font: FONT, stroke: () => style.color, grid, ticks: { show: false }, gap: 6 };
+    const axis = { font, stroke: () => style.color, grid, ticks: { show: false }, gap: 6 };
     const options = {
       ...this.#size(),
       padding: [8, 16, 0, 0],
@@ -114,7 +114,7 @@ export class Chart {
 
   #series(color, index) {
     const points = { show: () => this.#lines[index].x.length <= 30, size: 5, fill: color };
-    return { stroke: color, width: 1.6, spanGaps: true, points };
+    return { stroke: color, width: 1.75, pxAlign: 0, spanGaps: true, points };
   }
 
   #select() {

@@ -7,19 +7,27 @@ const MOST_TENSORS = 200;
 
 const isSet = (value) => value != null && !(Array.isArray(value) && !value.length);
 
-function describe(value) {
-  if (typeof value !== "object" || Array.isArray(value)) return h("code", setting(value));
-  return Object.entries(value)
-    .filter(([, item]) => isSet(item))
-    .map(([key, item]) => h("code.pair", h("span", key), " ", setting(item)));
+const isSection = (value) => typeof value === "object" && !Array.isArray(value);
+
+function pairs(fields, prefix = "") {
+  return Object.entries(fields)
+    .filter(([, value]) => isSet(value))
+    .map(([key, value]) =>
+      isSection(value) ? pairs(value, `${prefix}${key}.`) : h("code", h("span", prefix + key), " ", setting(value)),
+    );
 }
 
 export function settingsCard({ settings }) {
   // What the `buffers` patterns matched is in the tensors' table.
-  const { groups, buffers, optimizer, ...others } = settings;
-  const grouped = (groups ?? []).map(({ match, optimizer }, index) => [`group ${index}`, { match, ...optimizer }]);
-  const entries = [["optimizer", optimizer], ...grouped, ...Object.entries(others)].filter(([, v]) => isSet(v));
-  return card("Settings", h("dl.settings", entries.map(([key, value]) => [h("dt", key), h("dd", describe(value))])));
+  const { optimizer, groups, buffers, ...others } = settings;
+  const rest = Object.entries(others).filter(([, value]) => isSet(value));
+  const sections = [
+    ["optimizer", optimizer],
+    ...(groups ?? []).map(({ match, optimizer }, index) => [`group ${index}`, { match, ...optimizer }]),
+    ...rest.filter(([, value]) => isSection(value)),
+    ["session", Object.fromEntries(rest.filter(([, value]) => !isSection(value)))],
+  ];
+  return card("Settings", h("dl.settings", sections.map(([title, fields]) => [h("dt", title), h("dd", pairs(fields))])));
 }
 
 const role = ({ buffer, group }) => (buffer ? badge("buffer") : group !== null && badge(`group ${group}`));

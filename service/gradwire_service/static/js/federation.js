@@ -1,7 +1,7 @@
 // A federated session's open round, its privacy, and who took part lately.
 
 import { now } from "./api.js";
-import { badge, card, h, meter, stat, table } from "./dom.js";
+import { badge, card, h, stat, table } from "./dom.js";
 import { count, duration, number, plural } from "./format.js";
 
 const RECENT = 16;
@@ -28,19 +28,19 @@ function states(round) {
   ]);
 }
 
+function ring({ received, quorum }) {
+  const share = quorum ? Math.min(1, received / quorum) : 0;
+  const background = `conic-gradient(var(--accent) ${share}turn, var(--line) 0)`;
+  const text = h("div", h("b", count(received)), " ", h("small", quorum ? `of ${count(quorum)} in` : "in"));
+  return h("div.ring", { style: { background } }, text);
+}
+
 function roundCard({ round, privacy, settings }) {
   const late = [...states(round).values()].filter((state) => state === "late").length;
   const abandoned = round.last_abandoned;
   return card(
     `Round ${count(round.number)}`,
-    h(
-      "dl.stats.bare",
-      stat("In", count(round.received), round.quorum && `of ${count(round.quorum)}`),
-      stat("Late", count(late)),
-      deadline(round, settings.federation),
-      privacy && spent(privacy),
-    ),
-    round.quorum && meter(round.received, round.quorum, "Contributions towards the quorum"),
+    h("div.round", ring(round), h("dl", stat("Late", count(late)), deadline(round, settings.federation), privacy && spent(privacy))),
     privacy?.note && h("p.hint", `Privacy: ${privacy.note}`),
     abandoned &&
       h("p.hint", `Round ${count(abandoned.round)} was abandoned ${duration(now() - abandoned.time)} ago: ${abandoned.reason}`),
@@ -78,7 +78,7 @@ function clientsCard({ round }, records) {
   ]);
   return card(
     "Clients",
-    rows.length ? table(["Client", "This round", "Recent versions", "#Staleness"], rows) : h("p.hint", "None has contributed yet."),
+    rows.length ? table(["Client", "Now", "Lately", "#Staleness"], rows) : h("p.hint", "None has contributed yet."),
     all.length > names.length && h("p.hint", `And ${count(all.length - names.length)} more.`),
   );
 }

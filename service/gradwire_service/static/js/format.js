@@ -22,4 +22,7 @@ export function duration(seconds) {
   return `${Math.floor(Math.max(0, seconds) / length)} ${unit}`;
 }
 
-export const setting = (value) => (typeof value === "string" ? value : JSON.stringify(value));
+export function setting(value) {
+  if (Array.isArray(value)) return `[${value.map(setting).join(", ")}]`;
+  return typeof value === "string" ? value : JSON.stringify(value);
+}

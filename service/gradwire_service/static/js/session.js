@@ -23,7 +23,7 @@ function stats({ status, records }) {
 
 export function session(name, signal) {
   const [run, charts, tensors] = [new Run(name, signal), new Charts(signal), new Tensors()];
-  const [badges, numbers, federation, settings] = [h("span.badges"), h("dl.stats"), h("div.federation"), h("div")];
+  const [badges, numbers, federation, settings] = [h("span.badges"), h("dl.stats"), h("div.pair"), h("div")];
   const problem = h("p.problem", { role: "alert" });
   const button = (selector, label, action) => {
     const onclick = async ({ target }) => {

@@ -1,0 +1,38 @@
+import numpy as np
+import pytest
+
+import gradwire
+from gradwire.cli.spirals import Spirals, first_model
+
+
+def test_the_gradient_matches_finite_differences():
+    rng = np.random.default_rng(1)
+    model, data = first_model(rng), Spirals.draw(50, rng)
+    for name, gradient in data.evaluate(model)[1].items():
+        shift = rng.normal(0, 1e-6, gradient.shape)
+        above, below = (data.evaluate({**model, name: model[name] + s})[0]["loss"] for s in (shift, -shift))
+        assert (above - below) / 2 == pytest.approx((gradient * shift).sum(), rel=1e-5)
+
+
+def test_it_learns_beside_what_is_there(run, monkeypatch):
+    with gradwire.local(device="numpy", durability="memory") as client:
+        mine = client.create("demo-1-adam", optimizer={"name": "sgd"}, parameters={"w": [1]})
+        before = mine.status()
+        assert run("demo", "--url", client.url).refused(5, "GRADWIRE_API_KEY")
+        monkeypatch.setenv("GRADWIRE_API_KEY", client.api_key)
+        shown = run("demo", "--seconds", 0, "--url", client.url)
+        assert f"{client.url}/#session=demo-2-federated" in shown.out
+        histories = {
+            s["name"]: client.session(s["name"]).history() for s in client.sessions(search="demo-2-")
+        }
+        assert len(histories) == 7
+        assert all(history[-1]["metrics"]["accuracy"] > 0.9 for history in histories.values())
+        rounds = [set(record["participants"]) for record in histories["demo-2-federated"][1:]]
+        assert all(clients >= {"north", "south", "east", "west"} for clients in rounds)
+        assert "straggler" not in rounds[1]
+
+        monkeypatch.setattr("gradwire.cli.demo._STEPS", 2)
+        monkeypatch.setattr("gradwire.cli.demo._ROUNDS", 1)
+        assert "demo-3-adam" in run("demo", "--seconds", 0, "--url", client.url).out
+        assert client.session("demo-2-adam").history() == histories["demo-2-adam"]
+        assert mine.status() == before
