@@ -28,8 +28,8 @@ def test_it_learns_beside_what_is_there(run, monkeypatch):
         assert len(histories) == 7
         assert all(history[-1]["metrics"]["accuracy"] > 0.9 for history in histories.values())
         rounds = [set(record["participants"]) for record in histories["demo-2-federated"][1:]]
-        assert all(clients >= {"north", "south", "east", "west"} for clients in rounds)
-        assert "straggler" not in rounds[1]
+        assert len(rounds) == 20
+        assert rounds[1] == rounds[2] == {"north", "south", "east", "west"}
 
         monkeypatch.setattr("gradwire.cli.demo._STEPS", 2)
         monkeypatch.setattr("gradwire.cli.demo._ROUNDS", 1)
