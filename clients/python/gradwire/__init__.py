@@ -1,7 +1,7 @@
 """The SDK of gradwire: durable optimizer sessions over HTTP."""
 
 from gradwire._local import LocalClient, local
-from gradwire.client import AsyncClient, AsyncSession, Client, Session
+from gradwire.client import AsyncClient, AsyncRound, AsyncSession, Client, Round, Session
 from gradwire.errors import (
     AlreadyContributed,
     AlreadyExists,
@@ -31,6 +31,7 @@ __all__ = [
     "AlreadyContributed",
     "AlreadyExists",
     "AsyncClient",
+    "AsyncRound",
     "AsyncSession",
     "Client",
     "Conflict",
@@ -47,6 +48,7 @@ __all__ = [
     "NotInCohort",
     "Overloaded",
     "Parameters",
+    "Round",
     "Session",
     "Stale",
     "TooLarge",
