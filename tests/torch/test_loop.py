@@ -56,6 +56,17 @@ def test_groups_follow_a_scheduler(client, name, make, schedule, first):
     assert ours.session.status()["step"] == 7
 
 
+def test_a_rate_that_rounding_took_below_zero_is_zero(twins):
+    pair = twins(adam)
+    for optimizer in pair:
+        scheduler = lr_scheduler.LinearLR(optimizer, start_factor=0.1, end_factor=0, total_iters=5)
+        for seed in range(6):
+            train(optimizer, [seed])
+            scheduler.step()
+        assert scheduler.get_last_lr()[0] < 0
+    pair.check()
+
+
 def test_a_step_sends_only_what_differs_from_the_session(twins, monkeypatch):
     ours, sent, step = twins(grouped).remote, [], gradwire.Session.step
     monkeypatch.setattr(

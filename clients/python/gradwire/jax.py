@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from gradwire import _adapters
-from gradwire._calls import as_array
+from gradwire._bodies import as_array
 from gradwire.client import Client, Session
 from gradwire.dtypes import Tensor
 from gradwire.errors import Invalid
@@ -43,7 +43,7 @@ def unflatten(like: Tree, parameters: Mapping[str, Tensor]) -> Tree:
     for name, shape in layout.shapes.items():
         if name not in parameters or np.shape(parameters[name]) != shape:
             raise Invalid(f"the pytree's {name!r}, of shape {list(shape)}, is not among the parameters")
-    placed = layout.place({name: parameters[name] for name in layout.shapes})
+    placed = layout.place({name: np.asarray(parameters[name]) for name in layout.shapes})
     tree: Tree = layout.structure.unflatten(placed[name] for name in layout.shapes)
     return tree
 
@@ -68,7 +68,7 @@ class _Layout:
         }
 
     def place(self, arrays: Mapping[str, Tensor]) -> dict[str, Any]:
-        placed = {name: np.asarray(array, self._dtypes[name]) for name, array in arrays.items()}
+        placed: dict[str, Any] = {n: a.astype(self._dtypes[n], copy=False) for n, a in arrays.items()}
         if small := [name for name in placed if name in self._small]:
             placed.update(zip(small, _onto_device([placed[name] for name in small]), strict=True))
         if rest := [name for name in self._shardings if name in placed]:

@@ -65,6 +65,11 @@ class Link:
     def state(self) -> _state.State:
         return _state.read(self.session.checkpoint(), self.kind, self.weights.parameters)
 
+    def load(self, optimizer: Optimizer, state: _state.State) -> None:
+        # Trainers reload the state that they have just read, which should not cost the session its history.
+        if self._ranks.lead(lambda: _state.differs(state, self.state())):
+            self.replace(optimizer, lambda: state)
+
     def step(self, optimizer: Optimizer, metrics: Mapping[str, Any] | None) -> None:
         gradients = self.weights.gradients(self.kind, optimizer.param_groups)
         self._ranks.merge(gradients, self.weights.parameters)
@@ -108,12 +113,12 @@ class Link:
 
     def regroup(self, optimizer: Optimizer) -> None:
         """Follows a change in which parameters the optimizer has."""
-        weights = Weights(optimizer.param_groups)
+        weights = Weights(optimizer.param_groups, self.weights)
         status = self._ranks.lead(self.session.status)
         new = {name: p for name, p in weights.parameters.items() if name not in self.weights.parameters}
         # A resumed session has the groups that the earlier run added. Other names in use are leftovers.
         known = new.keys() & status["tensors"].keys()
-        if not (known <= self._resumed and weights.extend(self.weights)):
+        if not (known <= self._resumed and weights.extends):
             self.replace(optimizer, self.state)
             return
         _adapters.require_tensors(status, _shapes({name: new[name] for name in known}))
@@ -129,7 +134,7 @@ class Link:
 
     def replace(self, optimizer: Optimizer, state: Callable[[], _state.State]) -> None:
         """Makes the session anew from the optimizer and `state`, with the settings that it had."""
-        weights = Weights(optimizer.param_groups)
+        weights = Weights(optimizer.param_groups, self.weights)
         hyperparameters = Hyperparameters(self.kind, optimizer, weights.names)
         arrays = weights.arrays()
         self._ranks.require_same(arrays)

@@ -17,6 +17,7 @@ _CLASSES = (
     *(optim.Adadelta, optim.Adafactor, optim.Adagrad, optim.Adam, optim.Adamax, optim.AdamW, optim.ASGD),
     *(optim.Muon, optim.NAdam, optim.RAdam, optim.RMSprop, optim.Rprop, optim.SGD, optim.SparseAdam),
 )
+_ROUNDING = 1e-12
 _NOT_ARITHMETIC = {"params", "foreach", "fused", "capturable", "differentiable"}
 
 
@@ -87,6 +88,8 @@ class Hyperparameters:
                 continue
             values = zip(self._keys, _plain(now), held, strict=True)
             changed = {key: new for key, new, old in values if new != old}
+            if -_ROUNDING < changed.get("lr", 0) < 0:  # where LinearLR should have reached 0
+                changed["lr"] = 0.0
             if changed and index:
                 fields.setdefault("groups", []).append({"match": self._matches[index], "optimizer": changed})
             elif changed:

@@ -94,7 +94,8 @@ def differs(state: State, other: State) -> bool:
         for each in (state, other)
     )
     return ours.keys() != theirs.keys() or not all(
-        value is not None and torch.equal(torch.as_tensor(value).cpu(), torch.as_tensor(theirs[key]))
+        value is not None
+        and torch.equal(torch.as_tensor(value).to_dense().cpu(), torch.as_tensor(theirs[key]))
         for key, value in ours.items()
     )
 

@@ -38,11 +38,10 @@ def _same(array: Tensor, other: Tensor) -> bool:
     return all((array[i : i + rows] == other[i : i + rows]).all() for i in range(0, len(array), rows))
 
 
-def _names(groups: Sequence[Group]) -> list[list[str]]:
-    """The names that the optimizer was given, or else the numbers that `state_dict` uses."""
-    taken: set[str] = set()
-    names: list[list[str]] = []
-    for group in groups:
+def _names(groups: Sequence[Group], kept: list[list[str]]) -> list[list[str]]:
+    """After `kept`, the names that the optimizer was given, or else the numbers that `state_dict` uses."""
+    names, taken = list(kept), set(chain(*kept))
+    for group in groups[len(kept) :]:
         names.append([])
         given = group.get("param_names", ())
         for index in range(len(group["params"])):
@@ -52,15 +51,56 @@ def _names(groups: Sequence[Group]) -> list[list[str]]:
     return names
 
 
+class _Weight:
+    """One parameter. `copy` is what the session holds, and `version` torch's count of writes at that time."""
+
+    __slots__ = ("_address", "_alias", "_view", "copy", "parameter", "version")
+    copy: Tensor
+    _view: Tensor
+
+    def __init__(self, parameter: torch.Tensor) -> None:
+        self.parameter = self._alias = parameter
+        self.version = self._address = -1
+
+    def array(self) -> Tensor:
+        """`to_array`, which is too slow to repeat at each step for hundreds of small tensors."""
+        parameter = self.parameter
+        if parameter.data_ptr() == self._address and parameter.is_set_to(self._alias):
+            return self._view
+        array = to_array(parameter)
+        if parameter.is_cpu:
+            self._view, self._alias, self._address = array, parameter.detach(), parameter.data_ptr()
+        return array
+
+    def untouched(self, rows: Tensor | None) -> bool:
+        """Whether torch saw no write, and `rows` are as they were."""
+        parameter = self.parameter
+        if self.copy.base is not None:  # or it would keep a whole old reply alive
+            self.copy = self.copy.copy()
+        if parameter._version != self.version:
+            return False
+        return rows is None or (
+            shape_of(parameter) == self.copy.shape
+            and _same(to_array(parameter.data[torch.tensor(rows)]), self.copy[rows])
+        )
+
+
 class Weights:
-    def __init__(self, groups: Sequence[Group]) -> None:
-        self.names = _names(groups)
-        self._ids = [list(map(id, group["params"])) for group in groups]
+    """`extends` says that these are the groups of `earlier`, and perhaps more.
+
+    Those keep their names, although loading a `state_dict` brings its own.
+    """
+
+    def __init__(self, groups: Sequence[Group], earlier: "Weights | None" = None) -> None:
+        self._ids: list[list[int]] = [list(map(id, group["params"])) for group in groups]
+        kept = earlier if earlier and self._ids[: len(earlier._ids)] == earlier._ids else None
+        self.extends = kept is not None
+        self.names: list[list[str]] = _names(groups, kept.names if kept else [])
         self.parameters: dict[str, torch.Tensor] = dict(
             zip(chain(*self.names), chain(*(group["params"] for group in groups)), strict=True)
         )
-        self._copies: dict[str, Tensor] = {}
-        self._versions: dict[str, int] = {}
+        self._each: dict[str, _Weight] = {name: _Weight(p) for name, p in self.parameters.items()}
+        self._each |= kept._each if kept else {}
         owners: dict[tuple[torch.device, int], str] = {}
         for name, parameter in self.parameters.items():
             owner = owners.setdefault((parameter.device, parameter.data_ptr() or id(parameter)), name)
@@ -74,24 +114,18 @@ class Weights:
         """Whether `groups` still hold these very parameters."""
         return [list(map(id, group["params"])) for group in groups] == self._ids
 
-    def extend(self, earlier: "Weights") -> bool:
-        """Takes over what `earlier` knows, if these are its groups and some more."""
-        if extends := self._ids[: len(earlier._ids)] == earlier._ids and self.names[:1] == earlier.names[:1]:
-            self._copies, self._versions = dict(earlier._copies), dict(earlier._versions)
-        return extends
-
     def arrays(self) -> dict[str, Tensor]:
-        return {name: to_array(parameter) for name, parameter in self.parameters.items()}
+        return {name: weight.array() for name, weight in self._each.items()}
 
     def remember(self, arrays: Mapping[str, Tensor]) -> None:
         """Notes that the session holds `arrays`."""
         for name, array in arrays.items():
-            self._copies[name], self._versions[name] = array.copy(), -1
+            self._each[name].copy, self._each[name].version = array.copy(), -1
 
     def recast(self, edits: Mapping[str, Tensor]) -> bool:
         """Whether an edit changed a shape or dtype, which a session's tensors keep for life."""
-        copies = self._copies
-        return any((now.shape, now.dtype) != (copies[n].shape, copies[n].dtype) for n, now in edits.items())
+        pairs = ((now, self._each[name].copy) for name, now in edits.items())
+        return any(now.shape != copy.shape or now.dtype != copy.dtype for now, copy in pairs)
 
     def gradients(self, kind: type[torch.optim.Optimizer], groups: Sequence[Group]) -> Gradients:
         found = Gradients()
@@ -116,37 +150,30 @@ class Weights:
         Before a `step`, frozen layers and large tables are spared a full comparison: it checks all that the
         step will overwrite, and all that torch saw being written.
         """
-        edits, copies = {}, self._copies
-        for name, parameter in self.parameters.items():
+        edits = {}
+        for name, weight in self._each.items():
             partial = step is not None and (name not in step.values or name in step.rows)
-            if step and partial and self._untouched(name, step.rows.get(name)):
+            if partial and step and weight.untouched(step.rows.get(name)):
                 continue
-            if not _same(now := to_array(parameter), copies[name]):
+            if not _same(now := weight.array(), weight.copy):
                 edits[name] = now
             elif partial:
-                self._versions[name] = parameter._version
+                weight.version = weight.parameter._version
         return edits
-
-    def _untouched(self, name: str, rows: Tensor | None) -> bool:
-        parameter, copy = self.parameters[name], self._copies[name]
-        if copy.base is not None:  # or it would keep a whole old reply alive
-            copy = self._copies[name] = copy.copy()
-        if parameter._version != self._versions[name] or shape_of(parameter) != copy.shape:
-            return False
-        return rows is None or _same(to_array(parameter.data[torch.tensor(rows)]), copy[rows])
 
     def take(self, arrays: Mapping[str, Tensor], rows: Mapping[str, Tensor]) -> None:
         """Writes a reply into the parameters."""
-        written = [self.parameters[name] for name in arrays]
-        torch.autograd.graph.increment_version(written)
-        for (name, array), parameter in zip(arrays.items(), written, strict=True):
+        torch.autograd.graph.increment_version([self.parameters[name] for name in arrays])
+        for name, array in arrays.items():
+            weight = self._each[name]
+            parameter = weight.parameter
             if name in rows:
-                self._copies[name][rows[name]] = array
+                weight.copy[rows[name]] = array
                 parameter.data[torch.tensor(rows[name])] = to_tensor(array, parameter).to(parameter.device)
             else:
-                self._copies[name] = array
+                weight.copy = array
                 if parameter.is_cpu:
-                    to_array(parameter)[...] = array
+                    weight.array()[...] = array
                 else:
                     parameter.data.copy_(to_tensor(array, parameter))
-            self._versions[name] = parameter._version
+            weight.version = parameter._version

@@ -109,7 +109,7 @@ class Remote(Optimizer):
             with self.register_load_state_dict_pre_hook(lambda _, final: hooked.append(final)):
                 super().load_state_dict(state_dict)
             self._unround(hooked[0])
-            self._link.replace(self, lambda: self.state)
+            self._link.load(self, self.state)
         except Exception:
             self.param_groups = before
             raise
@@ -175,5 +175,7 @@ def remote(
     optimizer.__class__ = _remote_class(type(optimizer))  # type: ignore[arg-type]
     assert isinstance(optimizer, Remote)
     optimizer._link = link
+    if link.steps:  # a scheduler may then be brought up to date without its warning
+        optimizer._opt_called = True
     optimizer._patch_step_function()
     return optimizer
