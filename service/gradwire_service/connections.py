@@ -4,10 +4,8 @@ No request sets a timer. One sweep looks at all connections twice a second.
 """
 
 import asyncio
-import string
 from collections.abc import Callable
 from typing import Any
-from urllib.parse import quote
 
 import httptools
 import orjson
@@ -144,8 +142,15 @@ class Connection(HttpToolsProtocol):
                     data = self._decline_upgrade() + data[upgrade.args[0] :]
         except httptools.HttpParserError as error:
             cause = error.__context__
+            hint = (
+                "; percent-encode the address"
+                if isinstance(error, httptools.HttpParserInvalidURLError)
+                else ""
+            )
             self.drop(
-                cause if isinstance(cause, Error) else Unreadable(f"the request is not valid HTTP: {error}")
+                cause
+                if isinstance(cause, Error)
+                else Unreadable(f"the request is not valid HTTP: {error}{hint}")
             )
         else:
             if self._head_bytes > HEAD_BYTES and self._in_request:
@@ -170,8 +175,6 @@ class Connection(HttpToolsProtocol):
             if self.parser.get_method() == b"CONNECT":
                 raise Unreadable("this server is not a proxy")
             return
-        if not self.url.isascii():
-            self.url = quote(self.url, safe=string.punctuation).encode()
         self._head_bytes = 0
         self.scope["gradwire.connection"] = self  # type: ignore[typeddict-unknown-key]
         super().on_headers_complete()

@@ -159,9 +159,7 @@ class _Reader:
             if name == "data" and self._text[self._at] != ord("{"):
                 data = self._nested(where)
             elif name in ("0", "data"):
-                raise Invalid(
-                    f"{where} holds an object; a typed array needs Array.from() before JSON.stringify"
-                )
+                raise json_tensors.holds_object(where)
             else:
                 others[name] = self._field(f"{where}: {quoted(name)}")
         self._room = room  # none of it is kept

@@ -117,6 +117,10 @@ def _ragged(where: str) -> Invalid:
     return Invalid(f"{where} is ragged: the lists at each depth must all have one length")
 
 
+def holds_object(where: str) -> Invalid:
+    return Invalid(f"{where} holds an object, not numbers; a typed array needs Array.from() before stringify")
+
+
 def _not_a_number(where: str, piece: bytes, offset: int) -> Error:
     found = _NOT_A_NUMBER.search(piece)
     if found is None:
@@ -127,4 +131,4 @@ def _not_a_number(where: str, piece: bytes, offset: int) -> Error:
     # Python and R write NaN bare, or quoted, and JavaScript as null.
     if word.strip('"-').lower() in ("null", "none", "nan", "na", "infinity", "inf"):
         return NotFinite(f"{where} holds {word}; values must be finite numbers")
-    return Invalid(f"{where} holds {'an object' if word == '{' else word}, which is not a number")
+    return holds_object(where) if word == "{" else Invalid(f"{where} holds {word}, which is not a number")

@@ -1,7 +1,8 @@
 """Sends replies and problems, in the format that the client asked for."""
 
 import asyncio
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import orjson
@@ -44,21 +45,30 @@ class Whole(Sized):
 class Printed(Sized):
     """JSON that is printed as the client takes it. Other requests run between its pieces."""
 
-    def __init__(self, reply: Reply, size: int, pieces: Iterator[bytes | memoryview]) -> None:
-        self.status_code, self.source, self.size, self._pieces = reply.status, reply, size, pieces
+    def __init__(self, reply: Reply, size: int, write: Callable[[], Iterator[bytes | memoryview]]) -> None:
+        self.status_code, self.source, self.size, self._print = reply.status, reply, size, write
         self.raw_headers = [(b"content-type", JSON.encode())]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        connection, text = scope["gradwire.connection"], bytearray()
+        if (
+            scope["http_version"] == "1.0"
+        ):  # it has no chunks, so the text is printed once just for its length
+            length = 0
+            for piece in self._print():
+                length += len(piece)
+                await asyncio.sleep(0)
+            self.raw_headers.append((b"content-length", b"%d" % length))
         await self.start(scope, send)
-        transport, text = scope["gradwire.connection"].transport, bytearray()
-        for piece in self._pieces:
+        for piece in self._print():
             text += piece
             if len(text) > SMALL_BYTES:
                 await send({"type": "http.response.body", "body": text, "more_body": True})
                 await asyncio.sleep(0)
                 text = bytearray()
-                if transport.is_closing():
-                    break
+                if connection.transport.is_closing():
+                    connection.drop()
+                    return
         await send({"type": "http.response.body", "body": text})
 
 
@@ -99,7 +109,7 @@ async def render(reply: Reply, binary: bool, flat: Collection[str] = ()) -> Resp
         return json(reply.fields, reply.status)
     if binary:
         return Whole(reply.status, codec.MEDIA_TYPE, reply.body.data, reply)
-    pieces = json_writer.write(reply.body, flat)
+    write = partial(json_writer.write, reply.body, flat)
     if reply.body.size <= SMALL_BYTES:
-        return Whole(reply.status, JSON, b"".join(pieces))
-    return Printed(reply, reply.body.size, pieces)
+        return Whole(reply.status, JSON, b"".join(write()))
+    return Printed(reply, reply.body.size, write)

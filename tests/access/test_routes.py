@@ -14,7 +14,8 @@ S = "/v1/sessions/{name}"
 WHO = {
     ("GET", "/"): "anyone",
     ("GET", "/docs"): "anyone",
-    ("GET", "/static/{file}"): "anyone",
+    ("GET", "/static/{file:path}"): "anyone",
+    ("GET", "/favicon.ico"): "anyone",
     ("GET", "/openapi.json"): "anyone",
     ("GET", "/healthz"): "anyone",
     ("GET", "/readyz"): "anyone",
@@ -68,7 +69,7 @@ def test_a_route_lets_in_only_its_callers(keyed, owner, trial, name, method, pat
     expected[f"Bearer {own}"] = 403 if WHO[method, path] == "key" else None
     expected[f"bearer {keyed.key}"] = None
 
-    url, found = path.format(name=quote(trial.name, safe=""), file="none"), {}
+    url, found = path.replace("{name}", quote(trial.name, safe="")).replace("{file:path}", "icon.svg"), {}
     with keyed.http() as http:
         for caller in expected:
             status = http.request(

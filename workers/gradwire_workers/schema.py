@@ -3,7 +3,7 @@
 import difflib
 from collections.abc import Iterable, Mapping
 from functools import cache
-from types import UnionType
+from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Self, Union, get_args, get_origin
 
 from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, model_validator
@@ -18,6 +18,7 @@ _KNOWN_AS = {
     **dict.fromkeys(("grad", "grads"), "gradients"),
     **dict.fromkeys(("params", "weights"), "parameters"),
 }
+_SCALARS = {NoneType, bool, int, float, str}
 
 
 def quoted(text: object) -> str:
@@ -60,6 +61,10 @@ def _tidy(field: str, value: Any, annotation: Any) -> Any:
         return value
     if isinstance(value, list) and len(value) == 1:
         value = value[0]
+    elif isinstance(value, list) and not value and dict in kinds:
+        value = {}  # R's empty list
+    elif isinstance(value, dict) and not value and NoneType in kinds and kinds <= _SCALARS:
+        value = None  # R's NULL
     if isinstance(value, bool) and not kinds & {bool, Any}:
         raise ValueError(f"{field} cannot be {str(value).lower()}")
     return value
@@ -80,7 +85,12 @@ class Model(BaseModel):
             if name not in fields:
                 known = [*fields, *(info.context or () if info.field_name is None else ())]
                 raise ValueError(f"unknown field {quoted(name)}; {suggestion(str(name), known)}")
-        return {name: _tidy(name, value, fields[name].annotation) for name, value in given.items()}
+        return {
+            name: _tidy(name, value, fields[name].annotation)
+            for name, value in given.items()
+            # Go and Java write an empty map or list as null. A null number is not let pass: it may be a NaN.
+            if value is not None or fields[name].default not in ({}, [])
+        }
 
     @classmethod
     def parse(cls, given: Any, where: str = "", also_known: Iterable[str] = ()) -> Self:

@@ -111,7 +111,10 @@ def header_size(body: Tensor) -> int:
             raise Unreadable("the body is JSON, not safetensors; send it with Content-Type: application/json")
         if kind := lookalike(body[:8].tobytes()):
             raise Unreadable(f"the body is {kind}, not safetensors; save it with the safetensors library")
-        raise Unreadable("the body is not safetensors, which starts with an 8-byte length and a JSON header")
+        raise Unreadable(
+            "the body is not safetensors, which starts with an 8-byte length and a JSON header; "
+            "with curl, a file goes as --data-binary @FILE"
+        )
     return size
 
 
