@@ -6,7 +6,7 @@ import sys
 import tempfile
 import time
 from collections import Counter
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, as_completed
 from pathlib import Path
 
 from gradwire_workers.store import keys
@@ -88,8 +88,9 @@ def main():
     print("| Redis | Faults | Writes acknowledged | Refused | Unanswered | Reads | Violations |", flush=True)
     with ProcessPoolExecutor(len(given.on)) as pool:
         runs = [pool.submit(_long_run, deployment, *share) for deployment in given.on]
+        failed = [bool(run.result()) for run in as_completed(runs)]
     print(f"{time.monotonic() - started:.0f} s")
-    sys.exit(any(run.result() for run in runs))
+    sys.exit(any(failed))
 
 
 if __name__ == "__main__":
