@@ -29,7 +29,7 @@ redis:
 	@scripts/ensure-redis
 
 .venv-serve/.installed: EXTRAS = server
-.venv/.installed: EXTRAS = dev,privacy
+.venv/.installed: EXTRAS = dev
 .venv-flower/.installed: EXTRAS = test,flower
 
 %/.installed: pyproject.toml

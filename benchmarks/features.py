@@ -1,4 +1,4 @@
-"""Each feature through the SDK, on shapes that nothing was tuned to: `python -m benchmarks.features [NAME...]`."""
+"""Each feature through the SDK, on shapes that nothing was tuned to. Arguments choose among them."""
 
 import asyncio
 import sys
