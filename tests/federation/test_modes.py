@@ -114,3 +114,13 @@ def test_hogwild_writers_lose_no_sparse_step(client, name):
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(lambda pair: session.step({"w": [-1, -1]}, rows={"w": pair}), rows))
     assert session.parameters()["w"].tolist() == np.bincount(rows.ravel()).tolist()
+
+
+def test_a_step_for_a_replaced_session_is_stale_at_the_same_version(client, name):
+    def create():
+        return client.create(name, optimizer={"name": "sgd"}, parameters={"w": 0}, if_exists="replace")
+
+    old_id, session = create().status()["id"], create()
+    with pytest.raises(errors.Stale, match="replaced"):
+        session.step({"w": 1}, base_version=0, session_id=old_id)
+    assert session.step({"w": 1}, base_version=0, session_id=session.status()["id"]).version == 1

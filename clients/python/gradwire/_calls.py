@@ -60,6 +60,7 @@ class SessionCalls:
         groups: Sequence[Mapping[str, Any]] | None = None,
         metrics: Mapping[str, Any] | None = None,
         base_version: int | None = None,
+        session_id: str | None = None,
         dtype: str | None = None,
         minimal: bool = False,
         key: str | None = None,
@@ -67,10 +68,11 @@ class SessionCalls:
         """Applies `gradients` and returns the tensors that were stepped, or none if `minimal`.
 
         `parameters` replace the stored ones first. `rows` make a gradient sparse. `optimizer` and `groups`
-        override settings for this step only. `dtype` asks for a narrower reply.
+        override settings for this step only. `dtype` asks for a narrower reply. With the `session_id` from
+        the status, a session that has been replaced since raises `Stale`.
         """
         fields: Json = {"optimizer": optimizer, "groups": groups, "metrics": metrics}
-        fields |= {"base_version": base_version, "dtype": dtype}
+        fields |= {"base_version": base_version, "session_id": session_id, "dtype": dtype}
         request = body(fields, gradients, parameters=parameters, rows=rows)
         return self._tensors("POST", "/step", request, key=key, minimal=minimal)
 

@@ -41,6 +41,7 @@ class Participant:
         self.session, self.client, self.compression = session, client, compression
         self._last_version = math.inf if until_version is None else until_version
         self._timeout_s = timeout_s
+        self._chooses = False  # whether the session has been seen to have a cohort
         self.status: Json = {}
         self.errors: dict[str, Tensor] = {}
         self.own: Parameters | None = None  # in elastic mode a client goes on from its own parameters
@@ -51,12 +52,20 @@ class Participant:
         """The parameters to train from, once this client may contribute; None after the last version."""
         end, wait_s = time.monotonic() + self._timeout_s, _FIRST_POLL_S
         base, after, self.awaited = None, self.awaited, None
+        joined = after is not None
         while True:
             if after is not None:
                 base = yield from self.session._poll(after, max(0, min(wait_s, end - time.monotonic())))
                 wait_s = min(2 * wait_s, _LONGEST_POLL_S)
+            # The usual case needs no status: the round that it joined has closed, and all may join the next.
+            if base is not None and joined and not self._chooses:
+                self.status["round"]["number"] += base.version - self.status["version"]
+                self.status["version"] = base.version
+                return base if base.version < self._last_version else None
             status = self.status = yield from self.session._status()
             self._require_usable(status["mode"])
+            joined = False
+            self._chooses |= (status["round"] or {}).get("cohort") is not None
             if status["version"] >= self._last_version:
                 return None
             if self._welcome(status):

@@ -11,8 +11,8 @@ from gradwire_workers.backends.threads import spread
 # What gives the float64 values of a flat tensor, for any part of it.
 Values = Callable[[slice], Array]
 
-_CACHED_ELEMENTS = 1 << 15
-_LEAST_CPU_ELEMENTS = 1 << 12  # of each array, or Python's own time would show
+# Not a power of two, at which the rows of a stacked block would all compete for the same cache lines.
+_CPU_ELEMENTS = 63 * 64
 _DEVICE_ELEMENTS = 1 << 24
 
 
@@ -20,7 +20,7 @@ def parts(backend: Backend, start: int, stop: int, arrays: int = 1) -> list[slic
     """Cuts a range for work that reads it in so many arrays at once."""
     step = max(1, _DEVICE_ELEMENTS // arrays)
     if backend.xp is np:
-        step = min(step, max(_CACHED_ELEMENTS // arrays, _LEAST_CPU_ELEMENTS))
+        step = min(step, max(1, 8 // arrays) * _CPU_ELEMENTS)
     return [slice(first, min(first + step, stop)) for first in range(start, stop, step)]
 
 

@@ -14,6 +14,8 @@ from gradwire_workers.federation import pieces
 from gradwire_workers.federation.settings import Aggregator
 from gradwire_workers.federation.sums import shares
 
+_STRIP = 64
+
 
 def select(backend: Backend, aggregator: Aggregator, tensors: Iterable[Sequence[Array]], n: int) -> list[int]:
     """Which of n clients count, given each tensor's flat array from every one of them."""
@@ -75,7 +77,7 @@ def _squared_distances(backend: Backend, tensors: Iterable[Sequence[Array]], n: 
         for arrays in tensors:
             for part in pieces.parts(backend, 0, arrays[0].size, n):
                 block = xp.stack([array[part] for array in arrays], dtype=np.float64)
-                total += block @ block.T
+                total += _inner_products(xp, block)
         backend.download([total], [products])
         squares = products.diagonal()
         distances = squares[:, None] + squares - 2 * products
@@ -83,6 +85,15 @@ def _squared_distances(backend: Backend, tensors: Iterable[Sequence[Array]], n: 
     distances[~np.isfinite(distances)] = np.inf
     np.fill_diagonal(distances, 0)
     return distances.clip(0)
+
+
+def _inner_products(xp: Any, block: Array) -> Array:
+    rows, length = block.shape
+    if xp is np and rows <= _STRIP and length % _STRIP == 0:
+        # BLAS would share so small a product between threads, and on a busy machine wait 40 times as long.
+        strips = block.reshape(rows, -1, _STRIP).transpose(1, 0, 2)
+        return (strips @ strips.transpose(0, 2, 1)).sum(axis=0)
+    return block @ block.T
 
 
 def _ranking(distances: Tensor, attackers: int) -> Tensor:

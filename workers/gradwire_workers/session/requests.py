@@ -38,6 +38,7 @@ class Step(Model):
     groups: list[Group] = Field([], description="Hyperparameters of some tensors, for this step only.")
     metrics: Metrics = {}
     base_version: BaseVersion = None
+    session_id: str | None = Field(None, description="The step is stale if the session has another `id`.")
     dtype: ReplyDType = None
 
 
