@@ -18,12 +18,11 @@ from gradwire_workers.engine.engine import Engine
 from gradwire_workers.store import journal, scripts
 from gradwire_workers.store.node import Node
 
-FOLDER = os.environ["FAULTS"]
 _COMMIT_SHA = scripts.COMMIT("")[1]
 
 
 def reach(point):
-    armed = f"{FOLDER}/{point}"
+    armed = f"{os.environ['FAULTS']}/{point}"
     if not os.access(armed, os.F_OK):
         return
     claimed = Path(f"{armed}.{os.getpid()}")
@@ -58,17 +57,25 @@ def forget_keys():
     Engine.submit = lambda self, command, *rest: real(self, msgspec.structs.replace(command, key=""), *rest)
 
 
-surround(journal, "commit", "commit", lambda link, name, write: write.position > 1)
-surround(journal, "commit", "create", lambda link, name, write: write.position == 1)
-surround(journal, "_judge", "install", lambda link, prefix, call, _: call[1] == scripts.INSTALL("")[1])
-surround(Node, "execute", "pipeline", lambda node, calls, *_: any(_COMMIT_SHA in call[:2] for call in calls))
-surround(mailbox, "send", "order", lambda link, to, mail: isinstance(mail, mailbox.Order) and mail.ticket)
-if os.environ.get("FAULTS_NO_DEDUPLICATION"):
-    forget_keys()
-# Such as "store.blobs.STAGED_TTL_S=5", to spare a test the wait for leftovers to expire.
-for setting in os.environ.get("FAULTS_CONSTANTS", "").split():
-    path, _, value = setting.partition("=")
-    module, _, constant = f"gradwire_workers.{path}".rpartition(".")
-    assert hasattr(sys.modules[module], constant)
-    setattr(sys.modules[module], constant, int(value))
-main()
+def launch(arguments, environment, log):
+    os.environ.clear()
+    os.environ.update(environment)
+    with open(log, "a") as output:
+        for descriptor in (1, 2):
+            os.dup2(output.fileno(), descriptor)
+    surround(journal, "commit", "commit", lambda link, name, write: write.position > 1)
+    surround(journal, "commit", "create", lambda link, name, write: write.position == 1)
+    surround(journal, "_judge", "install", lambda link, prefix, call, _: call[1] == scripts.INSTALL("")[1])
+    surround(
+        Node, "execute", "pipeline", lambda node, calls, *_: any(_COMMIT_SHA in call[:2] for call in calls)
+    )
+    surround(mailbox, "send", "order", lambda link, to, mail: isinstance(mail, mailbox.Order) and mail.ticket)
+    if os.environ.get("FAULTS_NO_DEDUPLICATION"):
+        forget_keys()
+    # Such as "store.blobs.STAGED_TTL_S=5", to spare a test the wait for leftovers to expire.
+    for setting in os.environ.get("FAULTS_CONSTANTS", "").split():
+        path, _, value = setting.partition("=")
+        module, _, constant = f"gradwire_workers.{path}".rpartition(".")
+        assert hasattr(sys.modules[module], constant)
+        setattr(sys.modules[module], constant, int(value))
+    main(arguments)

@@ -1,14 +1,11 @@
 """A fleet of real processes on one Redis deployment, with the launcher's fault hooks."""
 
 import signal
-import sys
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from gradwire_workers.store import keys
-from tests.support.processes import GRADWIRE, Server, Worker, eventually
-
-_LAUNCHER = [sys.executable, "-P", str(Path(__file__).with_name("launcher.py"))]
+from tests.faults.forked import Server, Worker
+from tests.support.processes import eventually
 
 
 class Rig:
@@ -21,23 +18,19 @@ class Rig:
         env = {"FAULTS": str(self._hooks), **(env or {})}
         flags = ["--device", "numpy", *flags]
         self.apis = [
-            Server(
-                self.folder / f"api-{i}", "--redis-url", redis.url, *flags, *role, env=env, program=_LAUNCHER
-            )
+            Server(self.folder / f"api-{i}", "--redis-url", redis.url, *flags, *role, env=env)
             for i, role in enumerate([["--no-worker"]] * apis + [[]] * servers)
         ]
         self.workers = [
             Worker(self.folder / f"worker-{i}.log", redis.url, *flags, env=env) for i in range(workers)
         ]
-        for worker in self.workers:
-            worker.arguments[: len(GRADWIRE)] = _LAUNCHER
         self.processes, self._worker_count = [*self.apis, *self.workers], servers + workers
         self._past_output = []
 
     def __enter__(self):
         try:
-            with ThreadPoolExecutor() as pool:
-                list(pool.map(lambda process: process.start(), self.processes))
+            for process in self.processes:
+                process.start()
             for api in self.apis:
                 eventually(lambda api=api: len(self.live_workers(api)) == self._worker_count)
         except BaseException:

@@ -5,6 +5,7 @@ import random
 import sys
 import tempfile
 import time
+import traceback
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from pathlib import Path
@@ -60,7 +61,7 @@ def _long_run(deployment, fault_count, writes, seed):
         getattr(topologies, deployment)(Path(folder) / "redis") as redis,
         Rig(folder, redis, apis=1, servers=1, env={"FAULTS_CONSTANTS": _SHORT_LIVES}) as rig,
     ):
-        lanes = [(INLINE, 40), (INLINE, 40), (ONE_CHUNK, 10), (TWO_CHUNKS, 1)]
+        lanes = [(INLINE, 45), (INLINE, 45), (ONE_CHUNK, 10), (TWO_CHUNKS, 1)]
         load = Workload([api.port for api in rig.apis], seed, lanes, writers=12)
         strike(rig, chosen, seed, load, writes, report)
         problems = load.violations()
@@ -88,9 +89,11 @@ def main():
     print("| Redis | Faults | Writes acknowledged | Refused | Unanswered | Reads | Violations |", flush=True)
     with ProcessPoolExecutor(len(given.on)) as pool:
         runs = [pool.submit(_long_run, deployment, *share) for deployment in given.on]
-        failed = [bool(run.result()) for run in as_completed(runs)]
+        for run in as_completed(runs):
+            if run.exception():
+                traceback.print_exception(run.exception())
     print(f"{time.monotonic() - started:.0f} s")
-    sys.exit(any(failed))
+    sys.exit(any(run.exception() or run.result() for run in runs))
 
 
 if __name__ == "__main__":

@@ -162,8 +162,8 @@ class Sentinel(Standalone):
         self.sentinel.port = free_port()
         lines = {"bind": "127.0.0.1", "port": self.sentinel.port, "dir": f'"{self.folder}"'}
         lines["sentinel monitor main"] = f"127.0.0.1 {master.port} 1"
-        lines["sentinel down-after-milliseconds main"] = 1500
-        lines["sentinel failover-timeout main"] = 5000
+        lines["sentinel down-after-milliseconds main"] = 3000
+        lines["sentinel failover-timeout main"] = 15_000
         lines["sentinel parallel-syncs main"] = 2
         if self.secure:
             lines |= self._tls(self.sentinel.port)

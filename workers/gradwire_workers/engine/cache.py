@@ -46,7 +46,7 @@ class Cache:
         resident = self.residents.get(name)
         if resident is None or resident.dirty:
             self.drop(name)
-        elif self._missing_bytes > 0 and not resident.snapshot_queued:
+        elif self._missing_bytes > 0:
             self._evict(name)
 
     async def reserve(self, name: str, footprint: int) -> None:
@@ -73,12 +73,11 @@ class Cache:
         self._count(name, footprint)
 
     def evict_one(self) -> bool:
-        """Nothing is written: Redis has it all. One with a snapshot to take stays, or its log would grow."""
-        for name, resident in self.residents.items():
-            if not (self._busy(name) or resident.snapshot_queued):
-                self._evict(name)
-                return True
-        return False
+        """Nothing is written: Redis has it all."""
+        name = next((name for name in self.residents if not self._busy(name)), None)
+        if name is not None:
+            self._evict(name)
+        return name is not None
 
     def _lacks(self, growth: int) -> int:
         """How many bytes are missing, once the idle sessions have made what room they can."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -116,12 +117,7 @@ class Engine:
             return await self._delete(command, ticket)
         resident = self._cache.get(name)
         if resident is None:
-            try:
-                resident = await loader.load(self._link, self._compute, self._cache, name, verb.needs_arrays)
-            except Damaged:
-                if command.if_exists != "replace":
-                    raise
-                resident = await loader.wreck(self._link, self._compute, name)
+            resident = await self._load(command)
         if resident is None:
             if not verb.creates:
                 raise verbs.missing(name)
@@ -141,6 +137,20 @@ class Engine:
             if not isinstance(error, Unavailable):
                 await journal.confirm(self._link, name, resident.head)
             raise
+
+    async def _load(self, command: Command) -> Resident | None:
+        name, with_arrays = command.session, verbs.VERBS[command.verb].needs_arrays
+        try:
+            resident = await loader.load(self._link, self._compute, self._cache, name, with_arrays)
+        except Damaged:
+            if command.if_exists != "replace":
+                raise
+            return await loader.wreck(self._link, self._compute, name)
+        # At once, since a session that is evicted after every command would never have its turn for one.
+        if resident and resident.snapshot_due(0):
+            with suppress(MemoryError):
+                await self._snapshots.take(name, resident)
+        return resident
 
     async def _write(
         self, resident: Resident, command: Command, payload: Payload | None, ticket: Ticket | None

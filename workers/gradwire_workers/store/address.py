@@ -1,10 +1,12 @@
 """Redis URLs: `redis://`, `rediss://`, `unix://`, and `redis[s]+sentinel://HOST:PORT,.../MASTER`."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import parse_qs, unquote, urlsplit
 
-from redis.asyncio.connection import parse_url
+from redis.asyncio.connection import Connection, parse_url
+from redis.exceptions import RedisError
 
 from gradwire.errors import Invalid
 
@@ -25,17 +27,18 @@ class Address:
     def parse(cls, url: str) -> "Address":
         try:
             return cls._parse(url.strip())
-        except ValueError:
+        except (ValueError, KeyError):
             # The parser's own message may quote the password.
             raise Invalid(
                 "the Redis URL looks like redis://:PASSWORD@HOST:PORT, rediss://..., unix:///PATH or "
-                "redis+sentinel://HOST:PORT,HOST:PORT/MASTER, with special characters percent-encoded"
+                "redis+sentinel://HOST:PORT,HOST:PORT/MASTER, with special characters percent-encoded "
+                "and only redis-py's connection options after a `?`"
             ) from None
 
     @classmethod
     def _parse(cls, url: str) -> "Address":
         if url.startswith("unix://"):
-            options: dict[str, Any] = dict(parse_url(url))
+            options: dict[str, Any] = _known(parse_url(url))
             return cls(f"unix://{options['path']}", [("", 0)], options)
         scheme, _, rest = url.partition("://")
         netloc = rest.partition("/")[0].partition("?")[0]
@@ -56,4 +59,14 @@ class Address:
         for name in ("username", "password"):
             if options.pop(f"sentinel_{name}", None):
                 own[name] = parse_qs(parts.query)[f"sentinel_{name}"][0]
-        return cls(f"{scheme}://{hosts}{parts.path}", seeds, options, master and unquote(master), own)
+        return cls(f"{scheme}://{hosts}{parts.path}", seeds, _known(options), master and unquote(master), own)
+
+
+def _known(options: Mapping[str, Any]) -> dict[str, Any]:
+    """The options, once redis-py has shown that it takes them all."""
+    rest = dict(options)
+    try:
+        rest.pop("connection_class", Connection)(**rest)
+    except (TypeError, RedisError):
+        raise ValueError from None
+    return dict(options)
