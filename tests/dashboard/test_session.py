@@ -55,6 +55,9 @@ def test_curves_are_live_and_have_a_log_scale(page, visit, make):
     assert line_height(page, "loss", 0.5) == pytest.approx(0.5, abs=0.03)
     chart(page, "loss").get_by_role("button", pressed=True).click()
     assert line_height(page, "loss", 0.5) == pytest.approx((9 / 99 + 0.06) / 1.12, abs=0.03)  # 6% margins
+    chart(page, "loss").get_by_role("button", name="Smooth").click()
+    # The running means of three points are 100, 55 and 37.
+    assert line_height(page, "loss", 0.5) == pytest.approx((18 / 63 + 0.06) / 1.12, abs=0.03)
 
 
 def test_zoom_outlasts_new_steps_and_extreme_values_are_drawn(page, visit, make):
@@ -186,7 +189,7 @@ def test_comparison_overlays_the_ticked_sessions(page, visit, make, name):
 
 def test_a_round_shows_who_is_in_who_is_late_and_the_privacy_spent(page, visit, make):
     privacy = {"clip_norm": 1, "noise_multiplier": 1}
-    session = make(federation={"cohort": ["a", "b", MARKUP], "deadline_s": 7000, "privacy": privacy})
+    session = make(federation={"cohort": ["a", "b", MARKUP], "deadline_s": 9000, "privacy": privacy})
     visit(session=session.name)
     expect(page.get_by_role("row", name="waiting")).to_have_count(3)
     for version in (0, 1):
@@ -198,7 +201,7 @@ def test_a_round_shows_who_is_in_who_is_late_and_the_privacy_spent(page, visit, 
     expect(page.locator(".ring")).to_have_text("2 of 3 in")
     expect(page.get_by_role("row", name="a in in 1 of the last 1 0")).to_be_visible()
     expect(page.get_by_role("row", name=f"{MARKUP} late in 0 of the last 1")).to_be_visible()
-    expect(stat(page, "Deadline")).to_have_text("in 1 h")
+    expect(stat(page, "Deadline")).to_have_text("in 2 h")
     expect(stat(page, "ε spent")).to_have_text(
         f"{session.status()['privacy']['epsilon']:.3g}at δ = 1e-5, 1 round"
     )

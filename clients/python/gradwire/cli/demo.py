@@ -65,7 +65,7 @@ async def _demo(url: str | None, seconds: float) -> None:
     print()
     output.table(
         ["SESSION", "LOSS", "ACCURACY"],
-        ([name, round(last["loss"], 4), round(last["accuracy"], 3)] for name, last in results.items()),
+        ([name, f"{last['loss']:.4f}", f"{last['accuracy']:.3f}"] for name, last in results.items()),
     )
 
 

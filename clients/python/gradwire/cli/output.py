@@ -64,7 +64,7 @@ def size(count: float) -> str:
 
 def duration(seconds: float) -> str:
     for unit, length in (("d", 86400), ("h", 3600), ("min", 60)):
-        if seconds >= length:
+        if seconds >= 2 * length:
             return f"{seconds // length:.0f} {unit}"
     return f"{max(0, seconds):.0f} s"
 

@@ -39,7 +39,10 @@ export function fork(status) {
     async act(typed, rate) {
       const name = typed.trim();
       try {
-        await request(sessionPath(status.name, "/fork"), { method: "POST", body: { name, ...withRate(rate) } });
+        await request(sessionPath(status.name, "/fork"), {
+          method: "POST",
+          body: { name, ...withRate(rate) },
+        });
       } catch (error) {
         throw error.code === "already_exists" ? new Error("A session has that name already.") : error;
       }
@@ -59,7 +62,10 @@ export async function download({ name }) {
 export function remove({ name, id, version }) {
   return ask({
     title: "Delete this session?",
-    text: [h("b", h("bdi", name)), ` and the history of its ${plural(version, "version")} will be gone for good.`],
+    text: [
+      h("b", h("bdi", name)),
+      ` and the history of its ${plural(version, "version")} will be gone for good.`,
+    ],
     verb: "Delete",
     danger: true,
     async act() {

@@ -18,10 +18,19 @@ export function useKey(key) {
 }
 
 async function send(path, { method = "GET", query, body, signal }, key) {
-  const headers = { ...(key && { Authorization: `Bearer ${key}` }), ...(body && { "Content-Type": "application/json" }) };
+  const headers = {
+    ...(key && { Authorization: `Bearer ${key}` }),
+    ...(body && { "Content-Type": "application/json" }),
+  };
   const url = `v1/${path}${query ? `?${new URLSearchParams(query)}` : ""}`;
   try {
-    return await fetch(url, { method, headers, signal, body: body && JSON.stringify(body), cache: "no-store" });
+    return await fetch(url, {
+      method,
+      headers,
+      signal,
+      body: body && JSON.stringify(body),
+      cache: "no-store",
+    });
   } catch (error) {
     throw signal?.aborted ? error : new Error("The server does not answer.");
   }

@@ -1,13 +1,19 @@
 // One quantity against the version, for one session or several.
 
 import { fill, h } from "./dom.js";
-import { count, number } from "./format.js";
-import { labels, LINEAR, LOG, range } from "./scale.js";
+import { compact, count, number } from "./format.js";
+import { labels, LINEAR, LOG, range, smoothed } from "./scale.js";
 
 const HEIGHT = 210;
-const chosenLog = new Map(); // the user's choices, by key; they outlast a view
+// The user's choices, by key. They outlast a view.
+const [chosenLog, chosenSmooth] = [new Map(), new Map()];
 
 export const swatch = (color) => h("span.swatch", { style: { background: color } });
+
+function versionLabels(ticks) {
+  const format = ticks.every((tick) => tick % 1000 === 0) ? compact : count;
+  return ticks.map((tick) => (Number.isInteger(tick) ? format(tick) : ""));
+}
 
 export class Chart {
   #lines = [];
@@ -21,10 +27,19 @@ export class Chart {
     this.latest = h("span.latest");
     this.note = h("span.note");
     this.reset = h("button", { hidden: true, onclick: () => this.#zoomTo(null) }, "Reset zoom");
-    this.log = h("button", { ariaLabel: `Log scale for ${title}`, onclick: () => this.#toggleLog() }, "log");
+    this.smooth = this.#toggle("smooth", `Smooth ${title}`, chosenSmooth);
+    this.log = this.#toggle("log", `Log scale for ${title}`, chosenLog);
     this.tip = h("div.tip", { hidden: true });
     this.area = h("div.plot", { role: "img", ondblclick: () => this.#zoomTo(null) });
-    const caption = h("figcaption", h("h2", { title }, title), this.latest, this.note, this.reset, this.log);
+    const caption = h(
+      "figcaption",
+      h("h2", { title }, title),
+      this.latest,
+      this.note,
+      this.reset,
+      this.smooth,
+      this.log,
+    );
     this.element = h("figure.card.chart", caption, this.area);
     this.resizing = new ResizeObserver(() => this.#plot?.setSize(this.#size()));
     this.resizing.observe(this.area);
@@ -38,20 +53,27 @@ export class Chart {
     this.#lines = lines;
     this.#values = uPlot.join(lines.map(({ x, y }) => [x, y]));
     if (!sameSeries) this.#build();
-    const ends = lines.map(({ name, x, y }) => `${name} is at ${number(y.at(-1))} at version ${count(x.at(-1))}`);
+    const ends = lines.map(
+      ({ name, x, y }) => `${name} is at ${number(y.at(-1))} at version ${count(x.at(-1))}`,
+    );
     this.area.ariaLabel = `${this.title}: ${ends.join("; ")}`;
     this.latest.textContent = lines.length === 1 ? number(lines[0].y.at(-1)) : "";
     this.draw();
   }
 
   draw() {
-    const [versions, ...columns] = this.#values;
+    const [versions, ...raw] = this.#values;
+    const smooth = chosenSmooth.get(this.key) ?? false;
+    const columns = smooth ? raw.map(smoothed) : raw;
     const hidden = this.#lines.reduce((sum, { y }) => sum + y.filter((value) => value <= 0).length, 0);
     const log = chosenLog.get(this.key) ?? (!hidden && /loss|gradient_norm/i.test(this.key));
     const scale = (this.#scale = log ? LOG : LINEAR);
-    this.log.ariaPressed = log;
+    [this.log.ariaPressed, this.smooth.ariaPressed] = [log, smooth];
     this.note.textContent = log && hidden ? `${count(hidden)} at or below 0 not drawn` : "";
-    this.#plot.setData([versions, ...columns.map((ys) => ys.map((y) => (y == null ? null : scale.forward(y))))]);
+    this.#plot.setData([
+      versions,
+      ...columns.map((ys) => ys.map((y) => (y == null ? null : scale.forward(y)))),
+    ]);
   }
 
   destroy() {
@@ -64,9 +86,12 @@ export class Chart {
     return { width: this.area.clientWidth, height: HEIGHT };
   }
 
-  #toggleLog() {
-    chosenLog.set(this.key, this.#scale !== LOG);
-    this.draw();
+  #toggle(text, ariaLabel, chosen) {
+    const onclick = ({ target }) => {
+      chosen.set(this.key, target.ariaPressed !== "true");
+      this.draw();
+    };
+    return h("button", { ariaLabel, onclick }, text);
   }
 
   #zoomTo(versions) {
@@ -83,11 +108,14 @@ export class Chart {
     const axis = { font, stroke: () => style.color, grid, ticks: { show: false }, gap: 6 };
     const options = {
       ...this.#size(),
-      padding: [8, 16, 0, 0],
+      padding: [8, 20, 0, 0],
       legend: { show: false },
       cursor: { y: false, drag: { setScale: false }, points: { size: 7 } },
       scales: {
-        x: { time: false, range: (_, low, high) => this.#zoom ?? (low < high ? [low, high] : [low - 1, low + 1]) },
+        x: {
+          time: false,
+          range: (_, low, high) => this.#zoom ?? (low < high ? [low, high] : [low - 1, low + 1]),
+        },
         y: { range: (_, low, high) => range(this.#scale, low, high) },
       },
       axes: [
@@ -96,7 +124,7 @@ export class Chart {
           size: 26,
           space: 64,
           grid: { show: false },
-          values: (_, ticks) => ticks.map((tick) => (Number.isInteger(tick) ? count(tick) : "")),
+          values: (_, ticks) => versionLabels(ticks),
         },
         {
           ...axis,

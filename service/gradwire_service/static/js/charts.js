@@ -47,7 +47,11 @@ export class Charts {
       this.#grid.insertBefore(this.#charts.get(key).element, this.#grid.children[index] ?? null);
     });
     for (const [key, chart] of this.#charts) {
-      const lines = runs.map((run, index) => ({ name: run.name, color: colorOf(index), ...run.curves.get(key) }));
+      const lines = runs.map((run, index) => ({
+        name: run.name,
+        color: colorOf(index),
+        ...run.curves.get(key),
+      }));
       chart.show(lines.filter((line) => line.x));
     }
   }

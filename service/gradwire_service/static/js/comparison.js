@@ -25,7 +25,7 @@ function legend(runs) {
 
 export function comparison(title, hint, names, signal) {
   const runs = names.map((name) => new Run(name, signal));
-  const [latest, charts] = [h("section.card.flush", { hidden: true }), new Charts(signal)];
+  const [latest, charts] = [h("section.card.flush.legend", { hidden: true }), new Charts(signal)];
   const refresh = async () => {
     await Promise.all(runs.map((run) => run.refresh()));
     signal.throwIfAborted();

@@ -13,7 +13,9 @@ function pairs(fields, prefix = "") {
   return Object.entries(fields)
     .filter(([, value]) => isSet(value))
     .map(([key, value]) =>
-      isSection(value) ? pairs(value, `${prefix}${key}.`) : h("code", h("span", prefix + key), " ", setting(value)),
+      isSection(value)
+        ? pairs(value, `${prefix}${key}.`)
+        : h("code", h("span", prefix + key), " ", setting(value)),
     );
 }
 
@@ -27,7 +29,13 @@ export function settingsCard({ settings }) {
     ...rest.filter(([, value]) => isSection(value)),
     ["session", Object.fromEntries(rest.filter(([, value]) => !isSection(value)))],
   ];
-  return card("Settings", h("dl.settings", sections.map(([title, fields]) => [h("dt", title), h("dd", pairs(fields))])));
+  return card(
+    "Settings",
+    h(
+      "dl.settings",
+      sections.map(([title, fields]) => [h("dt", title), h("dd", pairs(fields))]),
+    ),
+  );
 }
 
 const role = ({ buffer, group }) => (buffer ? badge("buffer") : group !== null && badge(`group ${group}`));
@@ -48,16 +56,20 @@ export class Tensors {
   #draw() {
     const wanted = this.#filter.hidden ? "" : this.#filter.value.trim().toLowerCase();
     const found = this.#all.filter(([name]) => name.toLowerCase().includes(wanted));
-    const rows = found.slice(0, MOST_TENSORS).map(([name, tensor]) => [
-      [h("code", h("bdi", name)), " ", role(tensor)],
-      tensor.dtype,
-      tensor.shape.join(" × ") || "scalar",
-      count(tensor.shape.reduce((product, length) => product * length, 1)),
-    ]);
+    const rows = found
+      .slice(0, MOST_TENSORS)
+      .map(([name, tensor]) => [
+        [h("code", h("bdi", name)), " ", role(tensor)],
+        tensor.dtype,
+        tensor.shape.join(" × ") || "scalar",
+        count(tensor.shape.reduce((product, length) => product * length, 1)),
+      ]);
     const left = found.length - rows.length;
     fill(
       this.#body,
-      this.#all.length ? table(["Name", "Type", "Shape", "#Elements"], rows) : h("p.hint", "No parameters yet."),
+      this.#all.length
+        ? table(["Name", "Type", "Shape", "#Elements"], rows)
+        : h("p.hint", "No parameters yet."),
       left > 0 && h("p.hint", `${plural(left, "more tensor")}; filter to find one.`),
     );
   }

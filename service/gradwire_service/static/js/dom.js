@@ -44,7 +44,15 @@ export const meter = (value, max, label) => h("progress", { max, value, ariaLabe
 /** A heading that starts with "#" makes its column one of numbers. */
 export function table(headings, rows) {
   const cell = (tag, column, content) => h(headings[column][0] === "#" ? `${tag}.number` : tag, content);
-  const head = h("tr", headings.map((heading, column) => cell("th", column, heading.slice(heading[0] === "#"))));
-  const body = rows.map((row) => h("tr", row.map((content, column) => cell("td", column, content))));
+  const head = h(
+    "tr",
+    headings.map((heading, column) => cell("th", column, heading.slice(heading[0] === "#"))),
+  );
+  const body = rows.map((row) =>
+    h(
+      "tr",
+      row.map((content, column) => cell("td", column, content)),
+    ),
+  );
   return h("div.scroll", h("table", h("thead", head), h("tbody", body)));
 }

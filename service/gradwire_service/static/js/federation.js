@@ -8,10 +8,15 @@ const RECENT = 16;
 const MOST_CLIENTS = 100;
 
 function deadline(round, { deadline_s }) {
-  if (round.deadline === null) return deadline_s ? stat("Deadline", `${number(deadline_s)} s`, "once one is in") : null;
+  if (round.deadline === null)
+    return deadline_s ? stat("Deadline", `${number(deadline_s)} s`, "once one is in") : null;
   const left = round.deadline - now();
   if (left > 0) return stat("Deadline", `in ${duration(Math.ceil(left))}`);
-  return stat("Deadline", "passed", round.received < round.min_clients && `needs ${plural(round.min_clients, "client")}`);
+  return stat(
+    "Deadline",
+    "passed",
+    round.received < round.min_clients && `needs ${plural(round.min_clients, "client")}`,
+  );
 }
 
 function spent({ epsilon, delta, rounds }) {
@@ -40,16 +45,27 @@ function roundCard({ round, privacy, settings }) {
   const abandoned = round.last_abandoned;
   return card(
     `Round ${count(round.number)}`,
-    h("div.round", ring(round), h("dl", stat("Late", count(late)), deadline(round, settings.federation), privacy && spent(privacy))),
+    h(
+      "div.round",
+      ring(round),
+      h("dl", stat("Late", count(late)), deadline(round, settings.federation), privacy && spent(privacy)),
+    ),
     privacy?.note && h("p.hint", `Privacy: ${privacy.note}`),
     abandoned &&
-      h("p.hint", `Round ${count(abandoned.round)} was abandoned ${duration(now() - abandoned.time)} ago: ${abandoned.reason}`),
+      h(
+        "p.hint",
+        `Round ${count(abandoned.round)} was abandoned ${duration(now() - abandoned.time)} ago: ${abandoned.reason}`,
+      ),
   );
 }
 
 function attendance(name, recent) {
   const marks = recent.map(({ version, staleness }) => {
-    const [tone, text] = !staleness.has(name) ? ["absent", "absent"] : staleness.get(name) ? ["stale", "stale"] : ["in", "in"];
+    const [tone, text] = !staleness.has(name)
+      ? ["absent", "absent"]
+      : staleness.get(name)
+        ? ["stale", "stale"]
+        : ["in", "in"];
     return h(`span.${tone}`, { title: `version ${count(version)}: ${text}` });
   });
   const times = recent.filter(({ staleness }) => staleness.has(name)).length;
@@ -69,18 +85,27 @@ function clientsCard({ round }, records) {
   const state = round ? states(round) : new Map();
   const all = [...new Set([...state.keys(), ...latest.keys()])];
   // When not all fit, the late ones matter most.
-  const names = all.sort((a, b) => (state.get(b) === "late") - (state.get(a) === "late")).slice(0, MOST_CLIENTS);
-  const rows = names.sort().map((name) => [
-    h("bdi", name),
-    state.has(name) ? badge(state.get(name), { in: "good", late: "warning" }[state.get(name)]) : "–",
-    attendance(name, recent),
-    number(latest.get(name)),
-  ]);
+  const names = all
+    .sort((a, b) => (state.get(b) === "late") - (state.get(a) === "late"))
+    .slice(0, MOST_CLIENTS);
+  const rows = names
+    .sort()
+    .map((name) => [
+      h("bdi", name),
+      state.has(name) ? badge(state.get(name), { in: "good", late: "warning" }[state.get(name)]) : "–",
+      attendance(name, recent),
+      number(latest.get(name)),
+    ]);
   return card(
     "Clients",
-    rows.length ? table(["Client", "Now", "Lately", "#Staleness"], rows) : h("p.hint", "None has contributed yet."),
+    rows.length
+      ? table(["Client", "Now", "Lately", "#Staleness"], rows)
+      : h("p.hint", "None has contributed yet."),
     all.length > names.length && h("p.hint", `And ${count(all.length - names.length)} more.`),
   );
 }
 
-export const federationCards = ({ status, records }) => [status.round && roundCard(status), clientsCard(status, records)];
+export const federationCards = ({ status, records }) => [
+  status.round && roundCard(status),
+  clientsCard(status, records),
+];

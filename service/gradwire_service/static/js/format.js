@@ -2,6 +2,9 @@
 
 export const count = (value) => value.toLocaleString("en-US");
 
+export const compact = new Intl.NumberFormat("en-US", { notation: "compact", maximumSignificantDigits: 15 })
+  .format;
+
 export const plural = (value, noun) => `${count(value)} ${noun}${value === 1 ? "" : "s"}`;
 
 export function number(value, digits = 4) {
@@ -18,7 +21,11 @@ export function bytes(value) {
 }
 
 export function duration(seconds) {
-  const [unit, length] = [["d", 86400], ["h", 3600], ["min", 60]].find(([, s]) => seconds >= s) ?? ["s", 1];
+  const [unit, length] = [
+    ["d", 86400],
+    ["h", 3600],
+    ["min", 60],
+  ].find(([, s]) => seconds >= 2 * s) ?? ["s", 1];
   return `${Math.floor(Math.max(0, seconds) / length)} ${unit}`;
 }
 

@@ -10,8 +10,8 @@ const PAGE = 100;
 const LIVE_S = 6;
 const TYPING_MS = 150;
 
-const [search, list, summary, previous, next] = ["search", "sessions", "count", "previous", "next"].map((id) =>
-  document.getElementById(id),
+const [search, list, summary, previous, next] = ["search", "sessions", "count", "previous", "next"].map(
+  (id) => document.getElementById(id),
 );
 let cursors = [""];
 let page = { sessions: [], next: null };
@@ -44,7 +44,10 @@ function draw() {
       link,
       h("bdi.name", session.name),
       age < LIVE_S ? h("span.live", "live") : h("span.age", duration(age)),
-      h("span.about", [session.optimizer, session.mode, `v${count(session.version)}`].filter(Boolean).join(" · ")),
+      h(
+        "span.about",
+        [session.optimizer, session.mode, `v${count(session.version)}`].filter(Boolean).join(" · "),
+      ),
     );
     if (list.children[index] !== item) list.insertBefore(item, list.children[index] ?? null);
   });

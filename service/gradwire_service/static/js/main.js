@@ -20,11 +20,14 @@ let shown = { identity: null, stop: new AbortController() };
 
 function home() {
   if (sessions === undefined) return ["loading", [], () => []];
-  if (sessions === null) return ["home", [], () => h("section.welcome", h("h1", "Choose a session"), h("p", TICK))];
+  if (sessions === null)
+    return ["home", [], () => h("section.welcome", h("h1", "Choose a session"), h("p", TICK))];
   if (!sessions.length) return ["welcome", [], welcome];
   // Rounds and steps would not read well on one axis.
   const stepped = sessions.filter(({ mode }) => !mode);
-  const newest = (stepped.length ? stepped : sessions).toSorted((a, b) => b.created - a.created).slice(0, NEWEST);
+  const newest = (stepped.length ? stepped : sessions)
+    .toSorted((a, b) => b.created - a.created)
+    .slice(0, NEWEST);
   const names = newest.map(({ name }) => name).sort();
   return ["home", names, (signal) => comparison("Newest sessions", TICK, names, signal)];
 }

@@ -94,5 +94,7 @@ export class Run {
 export function curveTitles(runs) {
   const rank = (key) => (key === "metric:loss" ? 0 : key.startsWith("metric:") ? 1 : 2);
   const titles = new Map(runs.flatMap((run) => [...run.curves].map(([key, { title }]) => [key, title])));
-  return new Map([...titles].sort(([a], [b]) => rank(a) - rank(b) || a.localeCompare(b, "en", { numeric: true })));
+  return new Map(
+    [...titles].sort(([a], [b]) => rank(a) - rank(b) || a.localeCompare(b, "en", { numeric: true })),
+  );
 }

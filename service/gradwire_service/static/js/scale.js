@@ -35,6 +35,17 @@ export const LOG = {
   flatMargin: () => 0.5,
 };
 
+/** An exponential moving average over about a fiftieth of the points. It starts as their plain mean. */
+export function smoothed(values) {
+  const span = Math.max(3, values.filter((value) => value != null).length / 50);
+  let [mean, seen] = [0, 0];
+  return values.map((value) => {
+    if (value == null) return null;
+    const weight = 1 / Math.min(++seen, span);
+    return (mean = mean * (1 - weight) + value * weight);
+  });
+}
+
 export function range(scale, low, high) {
   if (low == null) return [0, 1];
   const flat = high - low <= Math.abs(high) * 1e-9;

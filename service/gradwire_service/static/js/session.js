@@ -15,7 +15,11 @@ function stats({ status, records }) {
   const last = records.at(-1);
   return [
     stat("Version", count(status.version), status.step !== status.version && plural(status.step, "step")),
-    stat("Learning rate", number(status.settings.optimizer.lr), status.settings.schedule && "before the schedule"),
+    stat(
+      "Learning rate",
+      number(status.settings.optimizer.lr),
+      status.settings.schedule && "before the schedule",
+    ),
     stat("Parameters", count(status.parameter_count), `${bytes(status.state_bytes)} with state`),
     stat("Last version", last ? `${duration(now() - last.time)} ago` : "–"),
   ];
@@ -55,7 +59,10 @@ export function session(name, signal) {
     const { status } = run;
     missing.hidden = !run.missing;
     body.hidden = buttons.hidden = run.missing;
-    fill(badges, status && [badge(status.optimizer, "accent"), status.mode && badge(`federated: ${status.mode}`)]);
+    fill(
+      badges,
+      status && [badge(status.optimizer, "accent"), status.mode && badge(`federated: ${status.mode}`)],
+    );
     if (!status) return;
     fill(numbers, stats(run));
     fill(federation, status.mode && federationCards(run));

@@ -16,10 +16,18 @@ function command(text) {
 export function welcome() {
   const root = new URL(".", location).href.replace(/\/$/, "");
   const curl = (flags, path, body) =>
-    [`curl ${flags}${root}/v1/sessions/${path}`, hasKey() && '-H "Authorization: Bearer $GRADWIRE_API_KEY"', `-d '${body}'`]
+    [
+      `curl ${flags}${root}/v1/sessions/${path}`,
+      hasKey() && '-H "Authorization: Bearer $GRADWIRE_API_KEY"',
+      `-d '${body}'`,
+    ]
       .filter(Boolean)
       .join(" \\\n  ");
-  const create = curl("-X PUT ", "demo", '{"optimizer": {"name": "adam", "lr": 0.1}, "parameters": {"w": [1, 2]}}');
+  const create = curl(
+    "-X PUT ",
+    "demo",
+    '{"optimizer": {"name": "adam", "lr": 0.1}, "parameters": {"w": [1, 2]}}',
+  );
   const step = curl("", "demo/step", '{"gradients": {"w": [0.5, -1]}, "metrics": {"loss": 2.5}}');
   return h(
     "section.welcome",
