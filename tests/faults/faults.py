@@ -2,8 +2,6 @@
 
 import signal
 
-import psutil
-
 from gradwire_workers.store import keys
 from tests.faults.proxy import Proxy
 from tests.support.processes import eventually
@@ -47,7 +45,6 @@ def _freeze(point):
         rig.arm(point, "freeze")
         frozen = rig.fired(point)
         witness = next(api for api in rig.apis if api is not frozen)
-        eventually(lambda: psutil.Process(frozen.process.pid).status() == psutil.STATUS_STOPPED)
         mark = f"-{frozen.process.pid}-"
         eventually(lambda: mark not in "".join(rig.live_workers(witness)), what="a missed heartbeat")
         if frozen in rig.workers:  # a frozen API holds its callers, who then make no progress

@@ -22,20 +22,21 @@ _COMMIT_SHA = scripts.COMMIT("")[1]
 
 
 def reach(point):
-    armed = f"{os.environ['FAULTS']}/{point}"
-    if not os.access(armed, os.F_OK):
+    armed = f"{os.environ.get('FAULTS')}/{point}"
+    if "FAULTS" not in os.environ or not os.access(armed, os.F_OK):
         return
     claimed = Path(f"{armed}.{os.getpid()}")
     try:
         os.rename(armed, claimed)
     except FileNotFoundError:
         return
-    action = claimed.read_text()
+    actions = claimed.read_text().split()
     claimed.write_text(str(os.getpid()))
     claimed.rename(f"{armed}.fired")
-    if action == "disconnect":
-        raise Lost("injected")
-    os.kill(os.getpid(), {"kill": signal.SIGKILL, "freeze": signal.SIGSTOP}[action])
+    for action in actions:
+        if action == "disconnect":
+            raise Lost("injected")
+        os.kill(os.getpid(), {"kill": signal.SIGKILL, "freeze": signal.SIGSTOP}[action])
 
 
 def surround(owner, name, point, when=lambda *arguments: True):

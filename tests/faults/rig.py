@@ -3,6 +3,8 @@
 import signal
 from pathlib import Path
 
+import psutil
+
 from gradwire_workers.store import keys
 from tests.faults.forked import Server, Worker
 from tests.support.processes import eventually
@@ -25,7 +27,7 @@ class Rig:
             Worker(self.folder / f"worker-{i}.log", redis.url, *flags, env=env) for i in range(workers)
         ]
         self.processes, self._worker_count = [*self.apis, *self.workers], servers + workers
-        self._past_output = []
+        self._past_output, self._actions = [], {}
 
     def __enter__(self):
         try:
@@ -48,8 +50,8 @@ class Rig:
         return "".join([*self._past_output, *(process.output() for process in self.processes)])
 
     def live_workers(self, api=None):
-        with (api or self.apis[0]).http() as http:
-            return {worker["id"]: worker for worker in http.get("/v1/workers").json().get("workers", [])}
+        with (api or self.apis[0]).client() as client:
+            return {worker["id"]: worker for worker in client.workers()}
 
     def revive(self, process):
         """Starts again a process that was killed with SIGKILL."""
@@ -70,6 +72,7 @@ class Rig:
     def arm(self, point, action):
         """The next process to reach `point` of the launcher does `action`: kill, freeze or disconnect."""
         (self._hooks / f"{point}.fired").unlink(missing_ok=True)
+        self._actions[point] = action
         (self._hooks / "arming").write_text(action)
         (self._hooks / "arming").rename(self._hooks / point)
 
@@ -77,4 +80,7 @@ class Rig:
         """Waits for an armed point to be reached, and returns the process that reached it."""
         mark = self._hooks / f"{point}.fired"
         eventually(mark.exists, 120, f"reaching {point}")
-        return next(p for p in self.processes if p.process.pid == int(mark.read_text()))
+        reached = next(p for p in self.processes if p.process.pid == int(mark.read_text()))
+        if "freeze" in self._actions[point]:
+            eventually(lambda: psutil.Process(reached.process.pid).status() == psutil.STATUS_STOPPED)
+        return reached

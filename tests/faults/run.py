@@ -31,7 +31,7 @@ def strike(rig, chosen, seed=0, load=None, writes=0, report=lambda fault, load: 
             fault(rig, load, rng)
             load.progress()
             while load.acknowledged.total() < writes * done / len(chosen):
-                load.progress(1)
+                load.progress()
             report(fault, load)
     return load
 
@@ -61,8 +61,8 @@ def _long_run(deployment, fault_count, writes, seed):
         getattr(topologies, deployment)(Path(folder) / "redis") as redis,
         Rig(folder, redis, apis=1, servers=1, env={"FAULTS_CONSTANTS": _SHORT_LIVES}) as rig,
     ):
-        lanes = [(INLINE, 45), (INLINE, 45), (ONE_CHUNK, 10), (TWO_CHUNKS, 1)]
-        load = Workload([api.port for api in rig.apis], seed, lanes, writers=12)
+        lanes = [*[(INLINE, 35)] * 4, (ONE_CHUNK, 10), (TWO_CHUNKS, 1)]
+        load = Workload([api.port for api in rig.apis], seed, lanes, writers=18)
         strike(rig, chosen, seed, load, writes, report)
         problems = load.violations()
         problems += [("logged", "", line) for line in rig.output().splitlines() if '"level": "error"' in line]

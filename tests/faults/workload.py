@@ -70,7 +70,7 @@ class Workload:
 
     _abandoned = False
 
-    def progress(self, writes=2):
+    def progress(self, writes=1):
         """Waits until every lane has had more writes acknowledged."""
         goal = [self.acknowledged[i] + writes for i in range(len(self.lanes))]
 
@@ -178,7 +178,7 @@ class Workload:
         self._record(call, status, reply, 200)
         if kind == "wait" and call.view:
             seen[name] = call.view.version
-        time.sleep(0.01)
+        time.sleep(0.03)
 
     def _record(self, call, status, reply, expected):
         if status == 200 and not reply.startswith(b'{"'):

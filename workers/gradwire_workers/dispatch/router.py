@@ -68,6 +68,9 @@ class Router:
             if roster.engine and (roster.alone or name in self._own):
                 try:
                     return await roster.engine.submit(command, payload)
+                except Unstaged:
+                    assert payload
+                    payload.stage_again()
                 except NoRoom as error:
                     if not self._fits_another(error, 0):
                         raise

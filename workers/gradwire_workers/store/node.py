@@ -7,6 +7,7 @@ from contextlib import asynccontextmanager
 from functools import partial
 from typing import Any
 
+import hiredis
 from redis.asyncio.connection import AbstractConnection, Connection
 from redis.exceptions import RedisError, ResponseError
 
@@ -29,6 +30,17 @@ _SYNC = Script(
 
 class TooFewReplicas(RedisError):
     pass
+
+
+def _pack(connection: AbstractConnection, calls: Sequence[Call]) -> list[bytes]:
+    """hiredis packs ten times as fast as redis-py, but would copy a chunk, which always comes third."""
+    packed: list[bytes] = []
+    for call in calls:
+        if len(call) > 2 and type(call[2]) is memoryview:
+            packed += connection.pack_command(*call)
+        else:
+            packed.append(hiredis.pack_command(call))
+    return packed
 
 
 class Node:
@@ -54,7 +66,7 @@ class Node:
         replies: list[Any] = []
         try:
             async with asyncio.timeout(timeout_s):
-                await connection.send_packed_command(connection.pack_commands(calls), check_health=False)
+                await connection.send_packed_command(_pack(connection, calls), check_health=False)
                 for _ in calls:
                     try:
                         replies.append(await connection.read_response())
