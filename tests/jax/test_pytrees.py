@@ -102,9 +102,13 @@ def test_numpy_leaves_keep_their_precision_and_edits(client, name):
     assert optimizer.step([np.full(1, 2**-40)], tree)[0].tolist() == [2 - 2**-40]
 
 
-def test_a_second_writer_is_noticed(client, name):
+@pytest.mark.parametrize("replaced", [False, True])
+def test_a_second_writer_is_noticed(client, name, replaced):
     optimizer = remote({"w": jnp.ones(1)}, name, optimizer=SGD, client=client)
-    optimizer.session.set_parameters({"w": np.full(1, 5, np.float32)})
+    if replaced:
+        remote({"w": jnp.full(1, 5.0)}, name, optimizer=SGD, client=client, if_exists="replace")
+    else:
+        optimizer.session.set_parameters({"w": np.full(1, 5, np.float32)})
     with pytest.raises(gradwire.Stale, match=r"parameters\(\)"):
         optimizer.step({"w": jnp.ones(1)})
     optimizer.parameters()

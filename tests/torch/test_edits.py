@@ -241,6 +241,19 @@ def test_a_second_writer_is_noticed(twins, keep):
     pair.check()
 
 
+def test_a_session_replaced_at_the_same_version_is_noticed(twins, client, name):
+    pair = twins(adam)
+    remote(adam(parameters(seed=1)), name, client=client, if_exists="replace")
+    for optimizer in pair:
+        held(optimizer)[0].data += 1
+    for write in (partial(train, pair.remote, [0]), pair.remote.push):
+        with pytest.raises(gradwire.Stale, match="replaced"):
+            write()
+    pair.remote.push(overwrite=True)
+    pair.train(2)
+    pair.check()
+
+
 def test_other_settings_pass_through_and_outlive_a_reload(client, name):
     local, ours = adam(parameters()), remote(adam(parameters()), name, client=client, clip={"global_norm": 1})
     local.register_step_pre_hook(lambda *_: torch.nn.utils.clip_grad_norm_(held(local), 1) and None)

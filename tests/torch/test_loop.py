@@ -75,7 +75,9 @@ def test_a_step_sends_only_what_differs_from_the_session(twins, monkeypatch):
     train(ours, [0])
     ours.param_groups[2]["lr"] = 0.5
     train(ours, [1])
-    assert [{key: value for key, value in fields.items() if value} for fields in sent] == [
+    assert [
+        {key: value for key, value in fields.items() if value and key != "session_id"} for fields in sent
+    ] == [
         {},
         {"base_version": 1, "groups": [{"match": ["w[*]"], "optimizer": {"lr": 0.5}}]},
     ]

@@ -49,7 +49,7 @@ def sole_writer(session: Session, version: int, remedy: str) -> Iterator[None]:
         yield
     except Stale as error:
         raise Stale(
-            f"session {session.name!r} went from version {version} to {error.version}, by another writer or "
-            f"by a step whose answer was lost, so nothing was applied. {remedy}",
+            f"session {session.name!r} is no longer as this optimizer left it at version {version}: another "
+            f"writer moved or replaced it, or the answer to a step was lost. Nothing was applied. {remedy}",
             version=error.version,
         ) from None

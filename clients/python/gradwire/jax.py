@@ -80,15 +80,20 @@ class _Layout:
 class Remote(Generic[Tree]):
     """An optimizer of one pytree, as `remote` makes it. `steps` includes those of a run that it resumed."""
 
-    def __init__(self, session: Session, layout: _Layout, buffers: set[str]) -> None:
+    def __init__(self, session: Session, layout: _Layout) -> None:
         self.session = session
-        self._layout, self._buffers = layout, buffers
+        self._layout, self._id = layout, ""
+        self._buffers: set[str] = set()
         self._leaves: dict[str, Any] = dict.fromkeys(layout.shapes)
         self._version = self.steps = 0
 
     def parameters(self) -> Tree:
         """The session's present parameters."""
-        return self._take(self.session.read(list(self._leaves)))
+        status = self.session.status()
+        _adapters.require_tensors(status, self._layout.shapes)
+        tree = self._take(self.session.read(list(self._leaves)))
+        self._id, self._buffers = status["id"], {n for n, t in status["tensors"].items() if t["buffer"]}
+        return tree
 
     def step(self, gradients: Any, parameters: Tree | None = None, **fields: Any) -> Tree:
         """Applies `gradients` and returns the whole tree. A buffer, or a leaf whose gradient is None, stays.
@@ -109,7 +114,9 @@ class Remote(Generic[Tree]):
             if leaf is not self._leaves[name] or isinstance(leaf, np.ndarray)
         }
         with _adapters.sole_writer(self.session, self._version, _REMEDY):
-            reply = self.session.step(sent, parameters=edits, base_version=self._version, **fields)
+            reply = self.session.step(
+                sent, parameters=edits, base_version=self._version, session_id=self._id, **fields
+            )
         self._leaves |= edits
         return self._take(reply)
 
@@ -141,16 +148,14 @@ def remote(
     """
     layout, connected = _Layout(parameters), client or Client()
     session = connected.session(name)
-    if status := _adapters.resumable(session, if_exists, str(optimizer.get("name"))):
-        _adapters.require_tensors(status, layout.shapes)
+    if _adapters.resumable(session, if_exists, str(optimizer.get("name"))):
         connected.create(name, optimizer=optimizer, if_exists="keep", **settings)  # refuses other settings
     else:
         choice: Any = "replace" if if_exists == "replace" else "error"
         connected.create(
             name, optimizer=optimizer, parameters=flatten(parameters), if_exists=choice, **settings
         )
-        status = session.status()
-    made: Remote[Tree] = Remote(session, layout, {n for n, t in status["tensors"].items() if t["buffer"]})
+    made: Remote[Tree] = Remote(session, layout)
     made.parameters()
     if client is None:
         weakref.finalize(made, connected.close)

@@ -31,6 +31,7 @@ class Link:
         self.kind, self.session = kind, client.session(name)
         self._client, self._ranks = client, ranks
         self.version = self.steps = 0
+        self._id = ""  # tells the session from another of the same name and version
         self._resumed: set[str] = set()
         self.weights = Weights(optimizer.param_groups)
         self._hyperparameters = Hyperparameters(kind, optimizer, self.weights.names)
@@ -58,6 +59,15 @@ class Link:
 
     def _reach(self, counters: Mapping[str, Any]) -> None:
         self.version, self.steps = counters["version"], counters["step"]
+        self._id = counters.get("id", self._id)
+
+    def _own_status(self) -> dict[str, Any]:
+        """The status, provided that nobody else has written."""
+        status = self._ranks.lead(self.session.status)
+        with self._guard():
+            if (status["id"], status["version"]) != (self._id, self.version):
+                raise Stale("", version=status["version"])
+        return status
 
     def _guard(self) -> AbstractContextManager[None]:
         return _adapters.sole_writer(self.session, self.version, _REMEDY)
@@ -81,7 +91,7 @@ class Link:
             self.replace(optimizer, self.state)
             edits = {}
         fields = self._hyperparameters.overrides(optimizer.param_groups)
-        fields |= {"parameters": edits, "rows": gradients.rows, "metrics": metrics}
+        fields |= {"parameters": edits, "rows": gradients.rows, "metrics": metrics, "session_id": self._id}
         with self._guard():
             reply = self._ranks.reply(
                 lambda: self.session.step(gradients.values, base_version=self.version, **fields)
@@ -93,28 +103,33 @@ class Link:
 
     def pull(self) -> None:
         parameters = self.weights.parameters
-        _adapters.require_tensors(self._ranks.lead(self.session.status), _shapes(parameters))
+        status = self._ranks.lead(self.session.status)
+        _adapters.require_tensors(status, _shapes(parameters))
         reply = self._ranks.reply(lambda: self.session.read(list(parameters)))
         self.weights.take(reply, {})
-        self._reach(reply.info)
+        self._reach(status | reply.info)
 
     def push(self, optimizer: Optimizer, overwrite: bool) -> None:
         edits = self.weights.arrays() if overwrite else self.weights.edits()
         self._ranks.require_same(edits)
-        if self.weights.recast(edits):
-            self.replace(optimizer, self.state)
-        elif edits:
-            self._store(edits, base_version=None if overwrite else self.version)
-            self.weights.remember(edits)
+        if edits:
+            self._reach(self._ranks.lead(self.session.status) if overwrite else self._own_status())
+            if self.weights.recast(edits):
+                self.replace(optimizer, self.state)
+            else:
+                self._store(edits)
+                self.weights.remember(edits)
 
-    def _store(self, arrays: Mapping[str, Tensor], **fields: Any) -> None:
+    def _store(self, arrays: Mapping[str, Tensor], add: bool = False) -> None:
         with self._guard():
-            self.version = self._ranks.lead(lambda: self.session.set_parameters(arrays, **fields))
+            self.version = self._ranks.lead(
+                lambda: self.session.set_parameters(arrays, add=add, base_version=self.version)
+            )
 
     def regroup(self, optimizer: Optimizer) -> None:
         """Follows a change in which parameters the optimizer has."""
         weights = Weights(optimizer.param_groups, self.weights)
-        status = self._ranks.lead(self.session.status)
+        status = self._own_status()
         new = {name: p for name, p in weights.parameters.items() if name not in self.weights.parameters}
         # A resumed session has the groups that the earlier run added. Other names in use are leftovers.
         known = new.keys() & status["tensors"].keys()
@@ -124,7 +139,7 @@ class Link:
         _adapters.require_tensors(status, _shapes({name: new[name] for name in known}))
         hyperparameters = Hyperparameters(self.kind, optimizer, weights.names)
         if fresh := {name: to_array(p) for name, p in new.items() if name not in known}:
-            self._store(fresh, add=True, base_version=self.version)
+            self._store(fresh, add=True)
         self._ranks.lead(lambda: self.session.configure(**hyperparameters.settings()))
         if new:
             held = self._ranks.reply(lambda: self.session.read(list(new)))
@@ -138,11 +153,9 @@ class Link:
         hyperparameters = Hyperparameters(self.kind, optimizer, weights.names)
         arrays = weights.arrays()
         self._ranks.require_same(arrays)
+        status = self._own_status()
 
         def restore() -> dict[str, Any]:
-            status = self.session.status()
-            if status["version"] != self.version:
-                raise Stale("", version=status["version"])
             narrow = [
                 name for name, array in arrays.items() if array.itemsize == 2 and name in status["tensors"]
             ]
@@ -158,7 +171,6 @@ class Link:
             )
             return self._client.restore(self.session.name, file, if_exists="replace").status()
 
-        with self._guard():
-            self._reach(self._ranks.lead(restore))
+        self._reach(self._ranks.lead(restore))
         weights.remember(arrays)
         self.weights, self._hyperparameters = weights, hyperparameters
