@@ -226,6 +226,7 @@ def test_a_second_writer_is_noticed(twins, keep):
     pair = twins(adam)
     pair.train()
     pair.remote.session.set_parameters({"1": np.zeros(3)})
+    pair.remote.session.configure(optimizer={"lr": 5})
     empty = adam(parameters()).state_dict()
     for write in (partial(train, seeds=[1]), lambda ours: ours.load_state_dict(empty)):
         with pytest.raises(gradwire.Stale, match=r"pull\(\).*push\(overwrite=True\)"):

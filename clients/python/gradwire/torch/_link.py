@@ -37,18 +37,16 @@ class Link:
         self._hyperparameters = Hyperparameters(kind, optimizer, self.weights.names)
 
     def open(self, optimizer: Optimizer, if_exists: _adapters.IfExists, settings: dict[str, Any]) -> None:
-        weights, settings = self.weights, settings | self._hyperparameters.settings()
+        weights = self.weights
         status = self._ranks.lead(lambda: _adapters.resumable(self.session, if_exists, self.kind.__name__))
         if status:
-            _adapters.require_tensors(status, _shapes(weights.parameters))
-            self._ranks.lead(lambda: self.session.configure(**settings))
-            self.pull()
+            self.pull(**settings)
             self._resumed = status["tensors"].keys() - weights.parameters.keys()
             return
         arrays: Mapping[str, Tensor] = weights.arrays()
 
         def create() -> dict[str, Any]:
-            whole = {**settings, "buffers": ()}
+            whole = {**settings, **self._hyperparameters.settings(), "buffers": ()}
             file = _state.write(optimizer.state, weights.parameters, {}, step=0, settings=whole)
             choice: Any = "replace" if if_exists == "replace" else "error"
             return self._client.restore(self.session.name, file, if_exists=choice).status()
@@ -101,11 +99,16 @@ class Link:
         self.weights.take(reply, reply.rows)
         self._reach(reply.info)
 
-    def pull(self) -> None:
-        parameters = self.weights.parameters
-        status = self._ranks.lead(self.session.status)
-        _adapters.require_tensors(status, _shapes(parameters))
-        reply = self._ranks.reply(lambda: self.session.read(list(parameters)))
+    def _reclaim(self, **settings: Any) -> dict[str, Any]:
+        """The status, once the session has our hyperparameters: another writer may have set its own."""
+        _adapters.require_tensors(self._ranks.lead(self.session.status), _shapes(self.weights.parameters))
+        return self._ranks.lead(
+            lambda: self.session.configure(**settings, **self._hyperparameters.settings())
+        )
+
+    def pull(self, **settings: Any) -> None:
+        status = self._reclaim(**settings)
+        reply = self._ranks.reply(lambda: self.session.read(list(self.weights.parameters)))
         self.weights.take(reply, {})
         self._reach(status | reply.info)
 
@@ -113,7 +116,7 @@ class Link:
         edits = self.weights.arrays() if overwrite else self.weights.edits()
         self._ranks.require_same(edits)
         if edits:
-            self._reach(self._ranks.lead(self.session.status) if overwrite else self._own_status())
+            self._reach(self._reclaim() if overwrite else self._own_status())
             if self.weights.recast(edits):
                 self.replace(optimizer, self.state)
             else:
