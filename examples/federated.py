@@ -87,7 +87,7 @@ def main(path="federated.png"):
             _, versions, accuracy = experiment(client, label, settings, bad=BAD)
             right.plot(versions, accuracy, colour, label=label)
     left.set(title="3 of 10 clients are slow", xlabel="seconds", ylabel="test accuracy, %", ylim=(0, 100))
-    right.set(title="2 of 10 clients push the wrong way", xlabel="round")
+    right.set(title="2 of 10 clients push the wrong way", xlabel="round", xticks=range(0, ROUNDS + 1, 5))
     for axes in (left, right):
         axes.legend(loc="center right")
         axes.grid(alpha=0.3)

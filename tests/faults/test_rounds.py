@@ -98,6 +98,7 @@ SESSIONS = {
     "async": {"federation": {"mode": "async"}},
     "elastic": {"federation": {"mode": "elastic"}},
     "elastic muon": {"federation": {"mode": "elastic"}, "optimizer": {"name": "muon"}},
+    "revision": {"optimizer": {"name": "adaptive_revision"}, "max_staleness": 3},
 }
 
 
@@ -108,6 +109,10 @@ def model(seed):
 
 
 def contribute(session, kind, number):
+    if kind == "revision":
+        rows = np.arange(number, 30, 2)
+        gradients, base = {"w": model(number)["w"][rows]}, max(0, number - 3)
+        return session.step(gradients, rows={"w": rows}, base_version=base, key=str(number))
     tensors = {"parameters": model(number)}
     if kind in ("int8", "buffered"):
         small = compress({"w": tensors["parameters"].pop("w")}, "int8")

@@ -108,6 +108,39 @@ def test_downpour_scales_a_stale_step_s_rate(client, name):
     assert [record.get("staleness", 0) for record in session.history(after=0)] == [0, 1, 2]
 
 
+STEPS = st.lists(
+    st.tuples(st.integers(0, 3), st.none() | st.lists(st.integers(0, 3), max_size=4)), max_size=12
+)
+
+
+@settings(max_examples=30)
+@given(STEPS)
+def test_adaptive_revision_corrects_for_what_a_step_did_not_see(client, steps):
+    session = client.create(
+        "revision",
+        parameters={"w": np.zeros(4)},
+        optimizer={"name": "adaptive_revision", "lr": 0.5},
+        clip={"value": 1},
+        max_staleness=3,
+        if_exists="replace",
+    )
+    rng, x, z, peak, applied = np.random.default_rng(0), np.zeros(4), np.ones(4), np.ones(4), []
+    for version, (behind, rows) in enumerate(steps):
+        base, g = max(0, version - behind), rng.normal(size=4)
+        if rows is None:
+            session.step({"w": g}, base_version=base)
+        else:
+            rows = np.unique(np.int64(rows))
+            session.step({"w": g[rows]}, rows={"w": rows}, base_version=base)
+            g = g * np.isin(range(4), rows)
+        g, unseen = g.clip(-1, 1), sum(applied[base:], np.zeros(4))
+        z, rate_before = z + g**2 + 2 * g * unseen, 0.5 / np.sqrt(peak)
+        peak = np.maximum(peak, z)
+        x = x - 0.5 / np.sqrt(peak) * g + (rate_before - 0.5 / np.sqrt(peak)) * unseen
+        applied.append(g)
+    np.testing.assert_allclose(session.parameters()["w"], x, atol=1e-12)
+
+
 def test_hogwild_writers_lose_no_sparse_step(client, name):
     session = client.create(name, optimizer={"name": "sgd", "lr": 1}, parameters={"w": np.zeros(8)})
     rows = np.random.default_rng(0).integers(0, 8, (200, 2))

@@ -2,6 +2,7 @@
 
 import asyncio
 import resource
+import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -113,7 +114,12 @@ def test_a_thousand_waiters_share_one_copy_of_the_reply(tmp_path):
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 4096)), hard))
 
     async def wait(port):
-        reader, writer = await asyncio.open_connection("127.0.0.1", port)
+        connection = socket.socket()
+        # A small window, so that the kernel does not take a thousand replies off the server's hands.
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 16)
+        connection.setblocking(False)
+        await asyncio.get_running_loop().sock_connect(connection, ("127.0.0.1", port))
+        reader, writer = await asyncio.open_connection(sock=connection)
         writer.write(
             b"GET /v1/sessions/crowd/parameters?after=0&wait=200 HTTP/1.1\r\nHost: localhost\r\n"
             b"Accept: application/vnd.safetensors\r\nConnection: close\r\n\r\n"

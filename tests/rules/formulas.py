@@ -89,6 +89,8 @@ def fedopt(name, flower, betas=(0.9, 0.99), eps=1e-3):
 
 
 def _formula(row):
+    if row.name == "adaptive_revision":  # with no delay
+        return adagrad(**{"lr": 0.1, "eps": 0, "initial_accumulator_value": 1} | row.options)
     if row.name in ("fedavg", "fedavgm"):
         return fedavgm(**{"momentum": 0.9 * ((row.name, row.preset) == ("fedavgm", "paper"))} | row.options)
     if row.name.startswith("fed"):

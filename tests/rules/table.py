@@ -45,6 +45,7 @@ TABLE = [
     *rows("sgd", "keras", DECAY),
     *rows("adagrad", ALL, {}, START),
     *rows("adagrad", "torch", TORCH | {"lr_decay": 0.1, "eps": 1e-4}),
+    *rows("adaptive_revision", "paper", {}, START),
     *rows("adadelta", ALL, {}),
     *rows("adadelta", "torch optax keras", DECAY | {"rho": 0.7, "eps": 1e-3}),
     *rows("rmsprop", ALL, {}),

@@ -43,6 +43,7 @@ class Strategy(FedAvg):  # type: ignore[misc]
         self._client = client or Client()
         self.session = self._client.session(name)
         self._version = self._rounds_before = 0
+        self._names: list[str] = []
 
     def start(
         self,
@@ -55,9 +56,11 @@ class Strategy(FedAvg):  # type: ignore[misc]
         evaluate_fn: Evaluate | None = None,
     ) -> Result:
         """Runs those of `num_rounds` that the session has not had yet, under their own numbers."""
-        tensors = _tensors(initial_arrays)
+        tensors, self._names = _tensors(initial_arrays), list(initial_arrays)
         self._client.create(self.session.name, parameters=tensors, if_exists="keep", **self._settings)
-        arrays = self._current(initial_arrays)
+        if self.session.status()["round"]["received"]:  # from a Flower server that died while it sent them
+            self.session.abandon_round()
+        arrays = self._current()
         done = self._rounds_before = self.session.status()["step"]
         if done:
             log(INFO, "Resuming session %r after round %s", self.session.name, done)
@@ -78,22 +81,24 @@ class Strategy(FedAvg):  # type: ignore[misc]
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
-        status = self.session.status()
-        if status["round"]["received"]:  # from a Flower server that died while it sent them
-            self.session.abandon_round(base_version=self._version)
         answered, _ = self._check_and_log_replies(replies, is_train=True, validate=False)
         accepted = [reply.content for reply in answered if self._contribute(reply)]
-        if not accepted or not self._close():
+        status = self._end_round()
+        if status["version"] == self._version:
+            log(WARNING, "The round was abandoned: it had too few replies, or its result was not finite")
             return None, None
-        # The clients' metrics carry no noise.
-        metrics = None if status["privacy"] else self.train_metrics_aggr_fn(accepted, self.weighted_by_key)
-        return self._current(status["tensors"]), metrics
+        metrics = None
+        if accepted and not status["privacy"]:  # the clients' metrics carry no noise
+            metrics = self.train_metrics_aggr_fn(accepted, self.weighted_by_key)
+        return self._current(), metrics
 
-    def _current(self, order: Iterable[str]) -> ArrayRecord:
-        """The session's parameters, in the order of the names: many clients pair arrays by position."""
+    def _current(self) -> ArrayRecord:
+        """The session's parameters, in their first order: many clients pair arrays by position."""
         parameters = self.session.parameters()
         self._version = parameters.version
-        return ArrayRecord({name: Array(parameters[name]) for name in dict.fromkeys([*order, *parameters])})
+        return ArrayRecord(
+            {name: Array(parameters[name]) for name in dict.fromkeys([*self._names, *parameters])}
+        )
 
     def _contribute(self, reply: Message) -> bool:
         node, arrays, metrics = (
@@ -119,13 +124,10 @@ class Strategy(FedAvg):  # type: ignore[misc]
             return False
         return True
 
-    def _close(self) -> bool:
-        """Ends the round, unless its quorum has, and says whether the model moved."""
+    def _end_round(self) -> dict[str, Any]:
+        """Ends the round, unless its quorum has, and returns the status."""
         status = self.session.status()
-        received, least = status["round"]["received"], status["round"]["min_clients"]
-        if received:
-            end = self.session.close_round if received >= least else self.session.abandon_round
-            status["version"] = end(base_version=self._version)
-        if status["version"] == self._version:
-            log(WARNING, "The round was abandoned: it had too few replies, or its result was not finite")
-        return bool(status["version"] != self._version)
+        if received := status["round"]["received"]:
+            enough = received >= status["round"]["min_clients"]
+            status["version"] = self.session.close_round() if enough else self.session.abandon_round()
+        return status

@@ -59,6 +59,12 @@ class Backend(ABC):
             sums = np.bincount(np.arange(len(arrays)).repeat(blocks), sums)  # adds in turn, unlike `sum`
         return sums.tolist()  # type: ignore[no-any-return]
 
+    def accumulate(self, total: Array, value: Array, base: Array | None, factor: float) -> None:
+        """Adds factor·(value − base) to a float64 `total`, with the same bits everywhere. All are flat."""
+        with self.device():
+            accumulate_in_pieces(1 << 24, total, value, base, factor)
+            self._wait()
+
     def ready(self, updates: Sequence[Update]) -> bool:
         """False if `run` would have to wait for a compiler."""
         return True
@@ -130,6 +136,16 @@ class Backend(ABC):
     @abstractmethod
     def _block_sums(self, arrays: Sequence[Array], starts: list[int]) -> np.ndarray:
         """The sums of all blocks; those of array i begin at `starts[i]`. An empty array has one, of 0."""
+
+
+def accumulate_in_pieces(step: int, total: Array, value: Array, base: Array | None, factor: float) -> None:
+    with np.errstate(all="ignore"):
+        for start in range(0, total.size, step):
+            term, piece = value[start : start + step].astype(np.float64), total[start : start + step]
+            if base is not None:
+                term -= base[start : start + step]
+            term *= factor
+            piece += term
 
 
 def staged(update: Update) -> bool:

@@ -36,6 +36,10 @@ class NumbaBackend(NumpyBackend):
         key = source, target
         return self._loops.get(key) or self._start(key, super()._cast_loop(source, target), "cast_loop")
 
+    def _accumulate_loop(self, dtype: np.dtype) -> Callable[..., None]:
+        key = ("accumulate", dtype.name)
+        return self._loops.get(key) or self._start(key, super()._accumulate_loop(dtype), "accumulate_loop")
+
     def _start(self, key: object, stand_in: Callable[..., Any], builder: str) -> Callable[..., Any]:
         """Has `builder`, from `numba_loops`, make the loop for `key`. Returns the one to use for now."""
 

@@ -109,6 +109,21 @@ def sum_loop(dtype: np.dtype) -> Loop:
     return _compile(_sum_blocks, _flat(dtype), _flat(np.float64))
 
 
+def _accumulate(total: np.ndarray, value: np.ndarray, base: np.ndarray | None, factor: float) -> None:
+    if base is None:
+        for i in range(total.size):
+            total[i] += np.float64(value[i]) * factor
+    else:
+        for i in range(total.size):
+            total[i] += (np.float64(value[i]) - np.float64(base[i])) * factor
+
+
+@cache
+def accumulate_loop(key: tuple[str, str]) -> Callable[..., None]:
+    flat = _flat(key[1])
+    return _compile(_accumulate, _flat(np.float64), flat, numba.optional(flat), numba.float64)
+
+
 # Numba has no 16-bit floats, so the casts work on bits. The numbers below are float32 bit patterns.
 _INFINITY = 0x7F800000
 _HALF_NORMAL = 0x38800000  # 2^-14, the smallest normal float16

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from .backend import BLOCK, LANES, Backend
+from .backend import BLOCK, LANES, Backend, accumulate_in_pieces
 from .kernels import Job, Kernel
 from .threads import SMALL, spread
 from .update import Array
@@ -67,6 +67,18 @@ class NumpyBackend(Backend):
 
     def _cast_loop(self, source: np.dtype, target: np.dtype) -> Loop:
         return _cast
+
+    def _accumulate_loop(self, dtype: np.dtype) -> Callable[..., None]:
+        return partial(accumulate_in_pieces, _PIECE)
+
+    def accumulate(self, total: Array, value: Array, base: Array | None, factor: float) -> None:
+        loop = self._accumulate_loop(value.dtype)
+
+        def work(_: int, share: slice | None) -> None:
+            part = share or slice(None)
+            loop(total[part], value[part], None if base is None else base[part], factor)
+
+        spread(work, [total.size])
 
     def _empty(self, shape: tuple[int, ...], dtype: np.dtype) -> Array:
         size = math.prod(shape)

@@ -55,18 +55,19 @@ def combine(
 
 def _middle(block: Array, cut: int) -> Array:
     """The mean of each sorted row without `cut` values at either end."""
-    kept = block.shape[1] - 2 * cut
-    if kept > 8:
-        return block[:, cut : cut + kept].sum(axis=1, dtype=np.float64) / kept
-    return sum(block[:, cut + i].astype(np.float64) for i in range(kept)) / kept
+    columns = block.T[cut : block.shape[1] - cut]
+    # In turn, since each backend's own `sum` has its own order.
+    total = columns[0].astype(np.float64)
+    for column in columns[1:]:
+        total += column
+    return total / len(columns)
 
 
 def _nearest(xp: Any, block: Array, median: Array, count: int) -> Array:
     """The mean of the `count` values nearest to each sorted row's median, which lie next to each other."""
     spare, centre = block.shape[1] - count, median[:, None]
     starts = (centre - block[:, :spare] > block[:, count:] - centre).sum(axis=1)
-    window = xp.take_along_axis(block, starts[:, None] + xp.arange(count), axis=1)
-    return window.sum(axis=1, dtype=np.float64) / count
+    return _middle(xp.take_along_axis(block, starts[:, None] + xp.arange(count), axis=1), 0)
 
 
 def _squared_distances(backend: Backend, tensors: Iterable[Sequence[Array]], n: int) -> Tensor:

@@ -47,17 +47,16 @@ class Term:
             return math.sqrt(sum(squares))
 
     def add_to(self, total: Array, factor: float) -> None:
-        flat = total.reshape(-1)
+        def add_scaled(part: slice) -> None:
+            self.backend.accumulate(total[part], self(part), None, factor)
 
-        def add(part: slice) -> None:
-            piece = flat[part]
-            piece += self(part, factor)
-
-        pieces.each(self.backend, flat.size, add)
+        if self.scales is None:
+            self.backend.accumulate(total, self.value, self.base, self.sign * factor)
+        else:
+            pieces.each(self.backend, total.size, add_scaled)
 
     def store(self, out: Array, factor: float) -> None:
-        flat = out.reshape(-1)
-        pieces.each(self.backend, flat.size, lambda part: flat.__setitem__(part, self(part, factor)))
+        pieces.each(self.backend, out.size, lambda part: out.__setitem__(part, self(part, factor)))
 
 
 def shares(weights: list[float]) -> list[float]:

@@ -46,6 +46,9 @@ class Rule(Named):
 
     names: ClassVar[tuple[Name, ...]]
     elementwise: ClassVar[bool] = True
+    # Such a rule keeps `gradient_sum`. Before a stale step, the session fills its `backlog` with the growth
+    # of that sum since the step's base, and `update` sets it back to zero.
+    delay_tolerant: ClassVar[bool] = False
     fixed: ClassVar[tuple[str, ...]] = ("name", "preset")
 
     preset: str = Field(description="Whose formula and defaults fill the settings that were not given.")

@@ -46,7 +46,11 @@ def decide(session: Session, request: Request[requests.Contribution]) -> Decisio
 
 
 def reply(session: Session, request: Request[requests.Contribution], fields: dict[str, Any]) -> Reply:
-    if session.federation().mode != "elastic" or request.command.minimal:
+    if (
+        not (federation := session.policy.settings.federation)
+        or federation.mode != "elastic"
+        or request.command.minimal
+    ):
         return Reply(200, fields)
     return immediate.elastic_reply(session, request, fields)
 

@@ -10,6 +10,7 @@ from gradwire_workers.backends import Array, Update
 from gradwire_workers.rules import from_key
 from gradwire_workers.session import rounding
 from gradwire_workers.session.arrays import Arrays, Inputs, Pending, state_name
+from gradwire_workers.session.backlog import Recall
 from gradwire_workers.session.round_effects import Accumulate, Hold, KeepPulls, Release
 from gradwire_workers.session.state import Session
 
@@ -99,4 +100,4 @@ class Step(msgspec.Struct, tag="step", omit_defaults=True):
         return arrays.backend.upload([noise], [gradient.dtype])[0]
 
 
-Effect = Assign | Step | Accumulate | Hold | KeepPulls | Release
+Effect = Assign | Step | Recall | Accumulate | Hold | KeepPulls | Release

@@ -77,6 +77,7 @@ class Policy:
             update={**resolved, "schedule": self.schedule.settings() if self.schedule else None}
         )
         self.text = self.settings.model_dump_json()
+        self.delay_tolerant = any(rule.delay_tolerant for rule in self.rules)
         self.is_buffer = matcher_of(tuple(settings.buffers))
         self._matchers = [Matcher(group.match) for group in self._groups]
 

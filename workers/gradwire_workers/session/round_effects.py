@@ -41,11 +41,9 @@ class Accumulate(msgspec.Struct, tag="accumulate"):
         for name, term in _floats(session, arrays, inputs, self.block_size):
             factor = self.weight * (1.0 if session.tensors[name].buffer else self.damping)
             if name not in sums:
-                sums[name] = arrays.backend.xp.empty(term.value.size, np.float64)
-                term.store(sums[name], factor)
-                continue
-            if self.shrink != 1:
-                Term(arrays.backend, sums[name]).store(sums[name], self.shrink)
+                sums[name] = arrays.backend.xp.zeros(term.value.size, np.float64)
+            elif self.shrink != 1:
+                sums[name] *= self.shrink
             term.add_to(sums[name], factor)
         return []
 

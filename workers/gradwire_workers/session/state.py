@@ -105,6 +105,9 @@ class Session(msgspec.Struct, frozen=True):
             slots = {} if info.buffer else rules[info.group].slots(info.shape)
             elements = math.prod(info.shape) + sum(math.prod(slot.shape) for slot in slots.values())
             total += elements * info.master.itemsize + _TENSOR_OVERHEAD_BYTES
+            if slots and rules[info.group].delay_tolerant:
+                past_sum = math.prod(info.shape) * info.master.itemsize + _TENSOR_OVERHEAD_BYTES
+                total += past_sum * self.policy.settings.max_staleness
         return total + self._federation_bytes()
 
     def _federation_bytes(self) -> int:

@@ -13,6 +13,7 @@ from gradwire_workers.rules import Progress, Rule
 from gradwire_workers.schema import quoted
 from gradwire_workers.session import checks, parameters, requests
 from gradwire_workers.session.arrays import Inputs
+from gradwire_workers.session.backlog import Recall
 from gradwire_workers.session.command import Reply
 from gradwire_workers.session.decision import Decision, Request
 from gradwire_workers.session.effects import Assign, Cohort, Step, stored_dtypes
@@ -36,7 +37,7 @@ def decide(session: Session, request: Request[requests.Step]) -> Decision:
     if inputs["parameters"]:
         session = parameters.accept(session, request, add=False)
     _check_gradients(session, inputs)
-    decision = plan(session, inputs, fields, (1 + stale) ** -session.policy.settings.staleness_exponent)
+    decision = plan(session, inputs, fields, stale)
     if inputs["parameters"]:
         reply_code = CODES[BY_NAME[fields.dtype]] if fields.dtype else None
         decision.effects.insert(0, Assign("parameters", echo=True, reply_code=reply_code))
@@ -51,10 +52,11 @@ def reply(session: Session, request: Request[requests.Step], fields: dict[str, A
     return parameters.reply_with(session, request, fields, request.inputs["gradients"], request.fields.dtype)
 
 
-def plan(session: Session, inputs: Inputs, fields: requests.Step, damping: float = 1.0) -> Decision:
+def plan(session: Session, inputs: Inputs, fields: requests.Step, staleness: int = 0) -> Decision:
     """The step that applies the gradients in `inputs`, whose names and shapes are right."""
     policy, settings, k = session.policy, session.policy.settings, session.step
     factor = policy.schedule.factor(k, session.schedule_memory) if policy.schedule else 1.0
+    damping = (1 + staleness) ** -settings.staleness_exponent
     matchers = step_matchers(fields.groups, session.tensors)
 
     def rule_of(group: int, extra: int | None) -> tuple[Rule, float]:
@@ -97,7 +99,11 @@ def plan(session: Session, inputs: Inputs, fields: requests.Step, damping: float
     stepped = replace(
         observe(session, fields.metrics), version=session.version + 1, step=k + 1, progress=progress
     )
-    return Decision(stepped, [effect], outcome=outcome, history=history)
+    decision = Decision(stepped, [effect], outcome=outcome, history=history)
+    if policy.delay_tolerant:
+        names = [n for n in inputs["gradients"] if policy.rules[session.tensors[n].group].delay_tolerant]
+        decision.effects.insert(0, Recall(names, session.version, staleness, settings.max_staleness))
+    return decision
 
 
 def observe(session: Session, metrics: dict[str, float]) -> Session:
