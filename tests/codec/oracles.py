@@ -24,7 +24,7 @@ def read_json(text):
 
 
 def check_safetensors(data):
-    """Whatever we accept, the official library reads alike; and what it reads, we refuse only for a reason."""
+    """What we accept, the official library reads alike; what it reads, we refuse only for a reason."""
     try:
         theirs = dict(safetensors.deserialize(data))
     except safetensors.SafetensorError:
@@ -33,8 +33,8 @@ def check_safetensors(data):
         _, ours = codec.decode(as_body(data))
     except Error as error:
         assert error.status in (400, 422) and len(error.detail.encode()) < 3000
-        # We also refuse repeated names, exotic dtypes, fields that are not JSON, and what NumPy cannot hold.
-        reasons = ("twice", "has dtype", "__metadata__.gradwire", "NumPy")
+        # We also refuse repeated names, exotic dtypes, fields that are not JSON, and shapes past NumPy's.
+        reasons = ("twice", "has dtype", "__metadata__.gradwire", "bytes, which is not")
         assert theirs is None or data[8:9] != b"{" or any(reason in error.detail for reason in reasons), error
         return
     if theirs is None:  # it alone refuses -0 for 0, and odd JSON in fields that both of us ignore
@@ -76,7 +76,7 @@ def check_json(text):
 
 
 def _by_the_standard_library(text):
-    """Fields, tensors, and whether there is a flat tensor or deep nesting, with rules of their own; or None."""
+    """Fields, tensors, and whether our own rules for flat tensors or deep nesting apply; or None."""
 
     def unique(pairs):
         if len(dict(pairs)) != len(pairs):

@@ -139,6 +139,22 @@ def test_it_is_refused_with_the_cause(http, url, case):
     assert http.get(url).json()["version"] == 0
 
 
+def test_a_large_float_printed_as_an_integer(http, url, name):
+    """That is how JavaScript prints 1e20."""
+    fork = http.post(f"{url}/fork", json={"name": f"{name}-fork", "clip": {"value": 10**20}})
+    assert fork.json()["settings"]["clip"]["value"] == 1e20
+    for huge in (10**20, str(10**20), 10**400):
+        schedule = {"name": "exponential", "rate": 0.5, "every": huge}
+        for fields in (
+            {"schedule": schedule},
+            {"max_staleness": huge},
+            {"noise": {"scale": 1, "seed": huge}},
+        ):
+            assert http.patch(url, json=fields).status_code in (200, 400, 422)
+            assert http.post(f"{url}/step", content=STEP).status_code == 200
+            assert http.get(url).status_code == 200
+
+
 def test_expect_100_continue(server, url):
     with Wire(server, head("POST", f"{url}/step", len(STEP), {"Expect": "100-continue"})) as wire:
         assert wire.socket.recv(100) == b"HTTP/1.1 100 Continue\r\n\r\n"

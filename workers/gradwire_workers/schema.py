@@ -65,6 +65,8 @@ def _tidy(field: str, value: Any, annotation: Any) -> Any:
         value = {}  # R's empty list
     elif isinstance(value, dict) and not value and NoneType in kinds and kinds <= _SCALARS:
         value = None  # R's NULL
+    if isinstance(value, str) and len(value) > 18 and int in kinds and not kinds & {str, float}:
+        raise ValueError(f"{field} must be a whole number of at most 18 digits")
     if isinstance(value, bool) and not kinds & {bool, Any}:
         raise ValueError(f"{field} cannot be {str(value).lower()}")
     return value

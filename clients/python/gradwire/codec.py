@@ -5,6 +5,7 @@ The official library copies every tensor, ignores strides and lacks BF16 for Num
 
 import json
 import math
+import re
 from collections import Counter
 from collections.abc import Mapping
 from typing import Annotated, Any, TypeAlias
@@ -28,6 +29,8 @@ _LOOKALIKES = {
     **dict.fromkeys((b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05"), "a pickle"),
     b"\x1f\x8b": "gzip",
 }
+
+_has_long_digits = re.compile(r"(?<![\d.])\d{19}").search
 
 _Size = Annotated[int, msgspec.Meta(ge=0)]
 
@@ -165,6 +168,8 @@ def _parse(header: bytes) -> tuple[Fields, dict[str, _Slot]]:
         where = f"{_METADATA}.gradwire"
         text = metadata.get("gradwire", "{}")
         fields, colons = _read_fields(text), text.count(":")
+        if _has_long_digits(text):
+            fields = json.loads(text, parse_int=_within_64_bits)
         # Each name has a colon, so only a spare colon calls for the slow search for a repeated name.
         if colons != len(fields):
             refuse_repeats(where, text)
@@ -177,6 +182,13 @@ def _parse(header: bytes) -> tuple[Fields, dict[str, _Slot]]:
     except (ValueError, msgspec.DecodeError, RecursionError) as error:
         raise Unreadable(f"cannot read {where[:120]!r} of the safetensors file: {error}") from None
     return fields, slots
+
+
+def _within_64_bits(digits: str) -> int | float:
+    """JavaScript prints 1e20 as an integer, which neither the log nor a reply could hold as one."""
+    if len(digits) > 300:
+        raise ValueError("a number is too large")
+    return int(digits) if -(2**63) <= int(digits) < 2**64 else float(digits)
 
 
 def _view(name: str, slot: _Slot, body: Tensor, start: int) -> Tensor:
