@@ -92,6 +92,12 @@ def test_set_changes_only_what_it_names(run, session):
     assert (settings["clip"], settings["schedule"]["name"]) == (None, "cosine")
 
 
+def test_a_hyperparameter_needs_no_prefix(run, session):
+    assert run("set", session.name, "momentum=0.25", "max_staleness=3").status == 0
+    settings = session.status()["settings"]
+    assert (settings["optimizer"]["momentum"], settings["max_staleness"]) == (0.25, 3)
+
+
 def test_set_keeps_the_rest_of_a_nested_setting(run, client, name):
     federation = {"quorum": 9, "aggregator": {"name": "krum", "attackers": 2}}
     client.create(name, federation=federation, parameters={"w": [1]})

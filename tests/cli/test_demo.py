@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import gradwire
+from gradwire.cli import demo
 from gradwire.cli.spirals import Spirals, first_model
 
 
@@ -36,3 +37,20 @@ def test_it_learns_beside_what_is_there(run, monkeypatch):
         assert "demo-3-adam" in run("demo", "--seconds", 0, "--url", client.url).out
         assert client.session("demo-2-adam").history() == histories["demo-2-adam"]
         assert mine.status() == before
+
+
+def test_a_deleted_session_does_not_end_the_others(run, client, monkeypatch):
+    race = demo._race
+
+    async def deleting_lion(session, *rest):
+        if session.name.endswith("lion"):
+            await session.delete()
+        await race(session, *rest)
+
+    monkeypatch.setattr(demo, "_race", deleting_lion)
+    monkeypatch.setattr(demo, "_RACE", {name: demo._RACE[name] for name in ("lion", "sgd")})
+    monkeypatch.setattr(demo, "_STEPS", 5)
+    monkeypatch.setattr(demo, "_ROUNDS", 1)
+    *_, heading, sgd, _ = run("demo", "--seconds", 0).out.splitlines()
+    assert heading.startswith("SESSION")
+    assert client.session(sgd.split()[0]).status()["step"] == 5

@@ -33,8 +33,11 @@ def test_help_lists_every_command_without_the_server():
     assert {*commands.split()} <= {line.strip("│| ").split(" ")[0] for line in shown.stdout.splitlines()}
 
 
-def test_importing_the_sdk_is_light():
-    loaded = set(python("import sys, gradwire; print(*sys.modules)").stdout.split())
+def test_help_and_the_sdk_load_only_what_they_need():
+    listing = "import atexit, sys; atexit.register(lambda: print(*sys.modules))"
+    loaded = set(python(f"{listing}; import gradwire.__main__", "--help").stdout.split())
+    assert ("gradwire.cli" in loaded, "numpy" in loaded) == (True, False)
+    loaded = set(python(f"{listing}; from gradwire import *").stdout.split())
     assert "gradwire._local" in loaded
     assert not loaded & {*SERVER_ONLY, "typer", "pydantic", "torch", "jax", "gradwire_workers"}
 
@@ -45,7 +48,8 @@ def test_every_error_is_public():
         for name, value in vars(gradwire.errors).items()
         if isinstance(value, type) and issubclass(value, gradwire.Error)
     }
-    assert errors <= {*gradwire.__all__} <= {*vars(gradwire)}
+    assert errors <= {*gradwire.__all__} <= {*dir(gradwire)}
+    assert not hasattr(gradwire, "Clients")
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from typing import Annotated, Any, NoReturn
 import typer
 
 from gradwire import errors
-from gradwire.cli import changing, demo, looking, output, tokens
+from gradwire.cli import changing, looking, output, tokens
 
 _STATUSES: dict[type[errors.Error], int] = {
     errors.NotFound: 3,
@@ -59,7 +59,7 @@ def _build() -> typer.Typer:
         _gradwire
     )
     run = {entry.name: entry.load() for entry in entry_points(group="gradwire.commands")}
-    for panel, commands in {"Run": {**run, "demo": demo.demo}, **_PANELS}.items():
+    for panel, commands in {"Run": {**run, "demo": changing.demo}, **_PANELS}.items():
         for name, command in commands.items():
             app.command(name, rich_help_panel=panel)(command)
     return app

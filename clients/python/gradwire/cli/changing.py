@@ -1,18 +1,19 @@
 """The commands that make, change, copy and delete sessions."""
 
+import asyncio
 import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+import gradwire
 from gradwire.cli import output, settings
 from gradwire.cli.options import AsJson, Assignments, IfExists, Name, Url, WhenTaken
-from gradwire.client import Client, Session
 from gradwire.errors import AlreadyExists, Invalid
 
 
-def _report(session: Session, as_json: bool) -> None:
+def _report(session: "gradwire.Session", as_json: bool) -> None:
     status = session.status()
     if as_json:
         return output.as_json(status)
@@ -32,14 +33,16 @@ def create(
     url: Url = None,
 ) -> None:
     """Create a session from settings and a model's first parameters."""
+    from gradwire.cli.model import inline_parameters, read_model  # NumPy would slow `--help` down
+
     given = settings.assigned(assignments, settings.read_file(file) if file else {}, {})
     if "parameters" in given:
         if model:
             raise Invalid("the settings hold parameters, and so does --model; give only one")
-        given["parameters"] = settings.inline_parameters(given["parameters"], given.get("dtype", "float64"))
+        given["parameters"] = inline_parameters(given["parameters"], given.get("dtype", "float64"))
     elif model:
-        given["parameters"] = settings.read_model(model)
-    with Client(url) as client:
+        given["parameters"] = read_model(model)
+    with gradwire.Client(url) as client:
         with output.transfer(name) as progress:
             session = client.create(name, if_exists=if_exists.value, progress=progress, **given)
         _report(session, as_json)
@@ -49,7 +52,7 @@ def configure(name: Name, assignments: Assignments = None, as_json: AsJson = Fal
     """Change a session's settings, from its next step on."""
     if not assignments:
         raise typer.BadParameter("give at least one SETTING=VALUE, such as lr=0.01.")
-    with Client(url) as client:
+    with gradwire.Client(url) as client:
         session = client.session(name)
         session.configure(**settings.assigned(assignments, {}, session.status()["settings"]))
         _report(session, as_json)
@@ -64,7 +67,7 @@ def fork(
     url: Url = None,
 ) -> None:
     """Copy a session, with any settings changed."""
-    with Client(url) as client:
+    with gradwire.Client(url) as client:
         source = client.session(name)
         changes = settings.assigned(assignments, {}, source.status()["settings"])
         _report(source.fork(new_name, if_exists=if_exists.value, **changes), as_json)
@@ -76,7 +79,7 @@ def remove(
     url: Url = None,
 ) -> None:
     """Delete sessions, with their history and tokens."""
-    with Client(url) as client:
+    with gradwire.Client(url) as client:
         sessions = [client.session(name) for name in dict.fromkeys(names)]
         # All are looked up first, so that a mistyped name deletes nothing.
         listed = ", ".join(f"{s.name!r} (version {s.status()['version']:,})" for s in sessions)
@@ -102,7 +105,7 @@ def export(
         raise Invalid(f"there is no folder {file.parent}")
     if file.exists() and not force:
         raise AlreadyExists(f"{file} exists; pass --force to overwrite it")
-    with Client(url) as client, output.transfer(name) as progress:
+    with gradwire.Client(url) as client, output.transfer(name) as progress:
         client.session(name).save(file, progress=progress)
     output.say(f"wrote {file} ({output.size(file.stat().st_size)})")
 
@@ -117,7 +120,19 @@ def restore(
     url: Url = None,
 ) -> None:
     """Create a session from a checkpoint."""
-    with Client(url) as client:
+    with gradwire.Client(url) as client:
         with output.transfer(name) as progress:
             session = client.restore(name, file, if_exists=if_exists.value, progress=progress)
         _report(session, as_json)
+
+
+def demo(
+    seconds: Annotated[
+        float, typer.Option(min=0, max=3600, help="How long to take; it pauses so that you can watch.")
+    ] = 40,
+    url: Url = None,
+) -> None:
+    """Train a small network with several optimizers and by federation, to watch on the dashboard."""
+    from gradwire.cli.demo import run
+
+    asyncio.run(run(url, seconds))

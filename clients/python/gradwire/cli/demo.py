@@ -3,20 +3,20 @@
 import asyncio
 import itertools
 import time
-from collections.abc import Mapping
+from collections.abc import Awaitable, Mapping
 from contextlib import suppress
-from typing import Annotated, Any
+from typing import Any, TypeVar
 from urllib.parse import urlencode
 
 import numpy as np
-import typer
 
 from gradwire.cli import output
-from gradwire.cli.options import Url
 from gradwire.cli.spirals import Spirals, first_model
 from gradwire.client import AsyncClient, AsyncSession
 from gradwire.dtypes import Tensor
-from gradwire.errors import Stale
+from gradwire.errors import NotFound
+
+T = TypeVar("T")
 
 _STEPS, _ROUNDS, _LOCAL_STEPS = 300, 20, 20
 _RACE: dict[str, dict[str, Any]] = {
@@ -32,17 +32,7 @@ _STRAGGLER = "straggler"
 _CLIENTS = {"east": 0.1, "north": 0.2, "south": 0.35, "west": 0.5, _STRAGGLER: 0.85}
 
 
-def demo(
-    seconds: Annotated[
-        float, typer.Option(min=0, max=3600, help="How long to take; it pauses so that you can watch.")
-    ] = 40,
-    url: Url = None,
-) -> None:
-    """Train a small network with several optimizers and by federation, to watch on the dashboard."""
-    asyncio.run(_demo(url, seconds))
-
-
-async def _demo(url: str | None, seconds: float) -> None:
+async def run(url: str | None, seconds: float) -> None:
     rng = np.random.default_rng(0)
     model, data = first_model(rng), Spirals.draw(600, rng)
     round_s = max(seconds / _ROUNDS, 0.05)
@@ -56,17 +46,26 @@ async def _demo(url: str | None, seconds: float) -> None:
         print(f"Watch the optimizers at  {client.url}/")
         print(f"and the federated run at {client.url}/#{urlencode({'session': shared.name})}", flush=True)
         shards = [Spirals.draw(int(rng.integers(100, 300)), rng, rng.dirichlet([3, 3, 3])) for _ in _CLIENTS]
-        await asyncio.gather(
+        jobs = [
             *(_race(session, data, seconds) for session in racers),
             *(_take_part(shared, name, shard, round_s) for name, shard in zip(_CLIENTS, shards, strict=True)),
             _evaluate(shared, data),
-        )
-        results = {session.name: data.evaluate(await session.parameters())[0] for session in sessions}
+        ]
+        await asyncio.gather(*map(_unless_deleted, jobs))
+        models = {session.name: await _unless_deleted(session.parameters()) for session in sessions}
+    results = {name: data.evaluate(last)[0] for name, last in models.items() if last}
     print()
     output.table(
         ["SESSION", "LOSS", "ACCURACY"],
         ([name, f"{last['loss']:.4f}", f"{last['accuracy']:.3f}"] for name, last in results.items()),
     )
+
+
+async def _unless_deleted(job: Awaitable[T]) -> T | None:
+    """Trying the dashboard's Delete button on one session must not end the others."""
+    with suppress(NotFound):
+        return await job
+    return None
 
 
 async def _unused_prefix(client: AsyncClient) -> str:
@@ -85,17 +84,14 @@ async def _race(session: AsyncSession, data: Spirals, seconds: float) -> None:
 
 
 async def _take_part(session: AsyncSession, name: str, shard: Spirals, round_s: float) -> None:
-    base = await session.parameters()
-    while base.version < _ROUNDS:
-        # The straggler is slow at best, and misses two rounds in three; the deadline closes those.
-        if name != _STRAGGLER or base.version % 3 == 0:
-            trained = _train(base, shard)
+    async for turn in session.rounds(name, until_version=_ROUNDS):
+        if name == _STRAGGLER and turn.version % 3:
+            # It is slow at best, and misses two rounds in three. The deadline closes those.
+            await session.parameters(after=turn.version)
+        else:
+            trained = _train(turn.parameters, shard)
             await asyncio.sleep(_CLIENTS[name] * round_s)
-            with suppress(Stale):
-                await session.submit(
-                    parameters=trained, client=name, base_version=base.version, weight=len(shard.labels)
-                )
-        base = await session.parameters(after=base.version)
+            await turn.submit(trained, weight=len(shard.labels))
 
 
 def _train(model: Mapping[str, Tensor], shard: Spirals) -> Mapping[str, Tensor]:

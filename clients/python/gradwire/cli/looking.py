@@ -8,9 +8,9 @@ from typing import Annotated, Any
 
 import typer
 
+import gradwire
 from gradwire.cli import output
 from gradwire.cli.options import AsJson, Name, Url
-from gradwire.client import Client
 
 _FIRST_COLUMNS = ("version", "step", "time", "lr", "gradient_norm")
 _FORMULA_STARTS = ("=", "+", "-", "@")
@@ -22,7 +22,7 @@ def ls(
     url: Url = None,
 ) -> None:
     """List sessions."""
-    with Client(url) as client:
+    with gradwire.Client(url) as client:
         sessions = client.sessions(search=search)
     if as_json:
         output.as_json(sessions)
@@ -44,7 +44,7 @@ def ls(
 
 def show(name: Name, as_json: AsJson = False, url: Url = None) -> None:
     """Describe a session: its counters, settings, open round and tensors."""
-    with Client(url) as client:
+    with gradwire.Client(url) as client:
         status = client.session(name).status()
     if as_json:
         output.as_json(status)
@@ -56,7 +56,7 @@ def show(name: Name, as_json: AsJson = False, url: Url = None) -> None:
         "size": f"{status['parameter_count']:,} parameters; {output.size(status['state_bytes'])} with state",
         **status["settings"],
         "buffers": None,  # the tensors' table shows what the patterns matched
-        "round": status.get("round"),
+        "round": status.get("round") and _round(status["round"]),
         "privacy": status.get("privacy"),
     }
     output.table(["", ""], ([key, output.shown(v)] for key, v in facts.items() if v not in (None, [])))
@@ -66,6 +66,11 @@ def show(name: Name, as_json: AsJson = False, url: Url = None) -> None:
             ["TENSOR", "DTYPE", "SHAPE", "ROLE"],
             ([name, tensor["dtype"], tensor["shape"], _role(tensor)] for name, tensor in tensors.items()),
         )
+
+
+def _round(open_round: dict[str, Any]) -> dict[str, Any]:
+    shown = {key: open_round[key] for key in ("number", "received", "quorum", "clients", "missing")}
+    return shown | {"deadline": open_round["deadline"] and output.moment(open_round["deadline"])}
 
 
 def _role(tensor: dict[str, Any]) -> str:
@@ -81,7 +86,7 @@ def history(
     url: Url = None,
 ) -> None:
     """Print a session's history as CSV, one version a row."""
-    with Client(url) as client:
+    with gradwire.Client(url) as client:
         records = client.session(name).history(after=after)
     if as_json:
         output.as_json(records)
@@ -111,7 +116,7 @@ def _cell(value: Any) -> Any:
 
 def workers(as_json: AsJson = False, url: Url = None) -> None:
     """List the live workers."""
-    with Client(url) as client:
+    with gradwire.Client(url) as client:
         alive = client.workers()
     if as_json:
         output.as_json(alive)

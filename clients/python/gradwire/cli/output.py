@@ -2,7 +2,7 @@
 
 import json
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from datetime import UTC, datetime
 from typing import Any
@@ -12,7 +12,7 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
-from gradwire._plans import Progress
+_Report = Callable[[int, int], None]
 
 _GAP = "  "
 
@@ -87,11 +87,12 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
     head, *lines = (_GAP.join(cells).rstrip() for cells in zip(*columns, strict=True))
     if head:
         Console().print(Text(head, "bold"), soft_wrap=True)
-    print(*lines, sep="\n")
+    for line in lines:
+        print(line)
 
 
 @contextmanager
-def _bar(label: str, *columns: progress.ProgressColumn) -> Iterator[Progress]:
+def _bar(label: str, *columns: progress.ProgressColumn) -> Iterator[_Report]:
     console = Console(stderr=True)
     columns = (progress.TextColumn("{task.description}", markup=False), progress.BarColumn(), *columns)
     with progress.Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
@@ -99,11 +100,11 @@ def _bar(label: str, *columns: progress.ProgressColumn) -> Iterator[Progress]:
         yield lambda done, total: bar.update(task, completed=done, total=total or None)
 
 
-def transfer(label: str) -> AbstractContextManager[Progress]:
+def transfer(label: str) -> AbstractContextManager[_Report]:
     """Gives the SDK's `progress` callback. The bar shows only on a terminal."""
     speed, left = progress.TransferSpeedColumn(), progress.TimeRemainingColumn()
     return _bar(label, progress.DownloadColumn(binary_units=True), speed, left)
 
 
-def counting(label: str) -> AbstractContextManager[Progress]:
+def counting(label: str) -> AbstractContextManager[_Report]:
     return _bar(label, progress.MofNCompleteColumn())

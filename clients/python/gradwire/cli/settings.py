@@ -7,12 +7,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import typer
 
-from gradwire import codec
-from gradwire.dtypes import BY_NAME, Tensor
-from gradwire.errors import Error, Invalid
+from gradwire.errors import Invalid
 
 _NAMED = ("optimizer", "schedule", "federation.aggregator")
 _MERGED = ("optimizer", "federation")  # the server replaces any other setting whole
@@ -35,37 +32,6 @@ def read_file(path: Path) -> dict[str, Any]:
     return settings
 
 
-def read_model(path: Path) -> dict[str, Tensor]:
-    """The tensors of a safetensors file, which stay on disk until they are sent."""
-    try:
-        body = np.memmap(path, mode="r") if path.stat().st_size else np.empty(0, np.uint8)
-        tensors = codec.decode(body)[1]
-    except Error as error:
-        raise Invalid(f"{path}: {error.detail.replace('the body', 'it')}") from None
-    if any(name.startswith("@") for name in tensors):
-        raise Invalid(f"{path} is a checkpoint, with an optimizer's state; use `gradwire import`")
-    return tensors
-
-
-def inline_parameters(given: Any, dtype: str) -> dict[str, Tensor]:
-    """The `parameters` of a settings file, in either of the forms that the HTTP API takes."""
-    if not isinstance(given, dict):
-        raise Invalid('parameters maps names to tensors, as in {"w": [1, 2]}')
-    tensors = {}
-    for name, value in given.items():
-        flat = value if isinstance(value, dict) else {"data": value}
-        try:
-            array = np.asarray(flat["data"])
-            if array.dtype.kind not in "if":
-                raise ValueError("it holds something other than numbers")
-            with np.errstate(over="ignore"):  # the server refuses the infinity, and names the tensor
-                array = array.astype(BY_NAME[flat.get("dtype", dtype)])
-            tensors[name] = array.reshape(flat.get("shape", array.shape))
-        except (ValueError, TypeError, KeyError) as error:
-            raise Invalid(f"parameters {name!r} cannot be read as a tensor: {error!r}") from None
-    return tensors
-
-
 class _Part(dict[str, Any]):
     """Some fields of a setting, as `clip.norm=1` gives. The others are to stay as they are."""
 
@@ -76,6 +42,8 @@ def assigned(
     """`start` with the assignments made. `current` is a running session's settings, if there is one."""
     settings = dict(start)
     for path, value in map(_parse, assignments or ()):
+        if path[0] not in current and path[0] in current.get("optimizer", ()):
+            path.insert(0, "optimizer")
         holder = settings
         for key in path[:-1]:
             if not isinstance(holder.get(key), dict):

@@ -4,9 +4,9 @@ from typing import Annotated
 
 import typer
 
+import gradwire
 from gradwire.cli import output
 from gradwire.cli.options import AsJson, Name, Url
-from gradwire.client import Client
 
 
 def token(
@@ -26,7 +26,7 @@ def token(
         raise typer.BadParameter("--revoke needs the CLIENT whose tokens are to end.")
     if expires_in_s is not None and (revoking or participant is None):
         raise typer.BadParameter("--expires-in-s is only for making a CLIENT's token.")
-    with Client(url) as client:
+    with gradwire.Client(url) as client:
         session = client.session(name)
         if revoking:
             session.revoke_tokens(client=participant, id=revoke_id)
