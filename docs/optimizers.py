@@ -35,7 +35,12 @@ negated mean delta.
 
 In float64, each element follows its preset's source to 1e-5 of the distance that it moved; for torch's
 Muon that holds once torch's rounding to bfloat16 is taken out. NumPy, Numba and CUDA give the same bits,
-except where a rule says otherwise. Results too small for a normal float are stored as 0."""
+except where a rule says otherwise. Results too small for a normal float are stored as 0.
+
+![The classic rules on the Beale function and on a saddle](images/race.png)
+
+`python examples/race.py` draws this through the service. Each rule has a rate of its own, so the picture
+shows behaviour and is no ranking."""
 
 ADDING = """\
 ## Adding a rule

@@ -64,7 +64,7 @@ def test_five_steps_a_checkpoint_or_fork_and_five_more_equal_ten(client, name, t
     assert (half.status()["version"], restored.parameters()["bias"].dtype) == (5, dtype)
 
 
-def test_replay_on_another_backend_after_a_kill_equals_an_unbroken_run(client, name, tmp_path):
+def test_replay_on_another_backend_after_a_kill_equals_an_unbroken_run(tmp_path):
     cases = [(setup, dtype) for setup in SETUPS for dtype in (np.float32, bfloat16)]
     with Server(tmp_path, "--device", "numpy") as server, server.client() as other:
         sessions = [create(other, str(index), *case) for index, case in enumerate(cases)]
@@ -73,7 +73,7 @@ def test_replay_on_another_backend_after_a_kill_equals_an_unbroken_run(client, n
     with Server(tmp_path, "--device", "numba") as server, server.client() as other:
         for index, (setup, dtype) in enumerate(cases):
             assert run(other.session(str(index)), (), dtype) == halves[index]
-            unbroken = run(create(client, f"{name}-{index}", setup, dtype), range(10), dtype)
+            unbroken = run(create(other, f"unbroken-{index}", setup, dtype), range(10), dtype)
             assert run(other.session(str(index)), range(5, 10), dtype) == unbroken
 
 
