@@ -102,8 +102,9 @@ def test_its_commands_make_a_healthy_fleet(services, tmp_path):
             session = client.create("s", optimizer={"name": "sgd", "lr": 0.5}, parameters={"w": [1]})
             assert session.step({"w": [1]})["w"] == [0.5]
             assert len(client.workers()) == 2
-        with gradwire.Client(f"127.0.0.1:{api_port}", api_key="other") as client:
-            pytest.raises(gradwire.errors.Unauthorized, client.workers)
+        stranger = gradwire.Client(f"127.0.0.1:{api_port}", api_key="other")
+        with stranger, pytest.raises(gradwire.errors.Unauthorized):
+            stranger.workers()
 
 
 def test_the_image_is_pinned_runs_unprivileged_and_gets_what_the_wheel_needs():
