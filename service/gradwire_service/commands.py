@@ -3,6 +3,7 @@
 from typing import Any
 
 from fastapi import Request, Response
+from msgspec.structs import replace
 
 from gradwire.dtypes import Tensor
 from gradwire.errors import Invalid
@@ -11,6 +12,7 @@ from gradwire_service.routing import NoQuery, context_of, fleet_of, header_of, q
 from gradwire_workers.contract import VERBS, Command, Payload
 
 _LONGEST_KEY = 255
+_STATES = 8
 
 
 def idempotency_of(request: Request) -> tuple[str, int]:
@@ -35,6 +37,9 @@ def command_of(request: Request, verb: str, **options: Any) -> Command:
         limits=context_of(request).config.tensor_limits,
         **options,
     )
+    if verb in ("restore", "checkpoint"):
+        # A checkpoint lists each tensor's state too, and must go back in if the tensors themselves did.
+        command.limits = replace(command.limits, header_bytes=_STATES * command.limits.header_bytes)
     if participant := request.scope.get("gradwire.participant"):
         command.client, command.session_id = participant.client, participant.session_id
     return command

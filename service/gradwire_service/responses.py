@@ -21,6 +21,7 @@ from gradwire_workers.contract import Reply
 JSON = "application/json"
 
 _SLICE_BYTES = 1 << 20
+_TLS_SLICE_BYTES = 1 << 17  # TLS shows progress only by whole slices, and a slow reader must not seem stalled
 
 
 class Whole(Sized):
@@ -36,8 +37,9 @@ class Whole(Sized):
             await send({"type": "http.response.body", "body": self._data})
             return
         # In slices, since uvicorn applies back-pressure only between sends. The empty one waits for the rest.
-        for start in range(0, self.size, _SLICE_BYTES):
-            part = memoryview(self._data)[start : start + _SLICE_BYTES]
+        most = _TLS_SLICE_BYTES if scope["scheme"] == "https" else _SLICE_BYTES
+        for start in range(0, self.size, most):
+            part = memoryview(self._data)[start : start + most]
             await send({"type": "http.response.body", "body": part, "more_body": True})
         await send({"type": "http.response.body"})
 

@@ -17,14 +17,17 @@ with atheris.instrument_imports(
 SEEDS = {
     "safetensors": [
         b'{"__metadata__":{"gradwire":"{\\"a\\":{\\"b\\":1}}"},'
-        b'"w":{"dtype":"F32","shape":[2,1],"data_offsets":[0,8]}}'
+        b'"w":{"dtype":"F32","shape":[2,1],'
+        b'"data_offsets":[0,8]}}'
         b"\xff12345678",
         b'{"a":{"dtype":"U8","shape":[],"data_offsets":[0,1]},'
         b'"b":{"dtype":"BF16","shape":[0],"data_offsets":[1,1]}}\xff1',
     ],
     "json": [
-        b'{"gradients": {"w": [[1, 2.5e-3], [-3, 4]], "b": 1}, "metrics": {"loss": 0.5, "a": [null, "\\u00e9"]}}',
-        b'{"parameters": {"w": {"shape": [2, 1], "data": [1, 0], "dtype": "int8"}, "e": [[], []]}, "x": true}',
+        b'{"gradients": {"w": [[1, 2.5e-3], [-3, 4]], "b": 1}, '
+        b'"metrics": {"loss": 0.5, "a": [null, "\\u00e9"]}}',
+        b'{"parameters": {"w": {"shape": [2, 1], "data": [1, 0], "dtype": "int8"}, '
+        b'"e": [[], []]}, "x": true}',
     ],
 }
 

@@ -90,14 +90,23 @@ def test_polls_are_limited_and_a_hang_up_frees_a_place(small, http, url):
 def test_requests_run_while_a_large_json_body_is_read(small, url):
     # The fault is in the last number, so all the time until the answer goes on parsing.
     body = b'{"gradients": {"w": [%s null]}}' % (b"0.3333333333333333," * 10**6)
-    with Wire(small, head("POST", f"{url}/step", len(body)) + body) as wire:
-        served = 0
-        with Wire(small) as other:
-            while not answered([wire]):
+
+    def served_meanwhile():
+        with Wire(small, head("POST", f"{url}/step", len(body)) + body[:-1]) as wire, Wire(small) as other:
+
+            def ask():
                 other.send(head("GET", "/healthz"))
-                served += other.answer()[0] == 200
-        assert wire.answer()[0] == 422
-    assert served >= 5
+                return other.answer()[0] == 200
+
+            assert all(ask() for _ in range(100))  # by now the server has read all that was sent
+            wire.send(body[-1:])
+            served = 0
+            while not answered([wire]):
+                served += ask()
+            assert wire.answer()[0] == 422
+        return served
+
+    eventually(lambda: served_meanwhile() >= 50, what="serving during the parse")
 
 
 def test_too_many_requests_sent_ahead_close_the_connection(small, url):

@@ -13,6 +13,7 @@ from safetensors.numpy import save
 from gradwire_service.config import Config
 from gradwire_service.limits import Limits
 from gradwire_workers.contract import TensorLimits
+from tests.support.processes import Server
 from tests.support.wire import BINARY, Wire, head
 
 
@@ -84,6 +85,16 @@ def test_limits_on_tensors(http, name, within, past, limit):
     refused = http.put(f"{url}/parameters", content=save(past), headers=BINARY)
     assert refused.status_code == 413 and f" {limit} " in refused.json()["detail"]
     assert http.put(f"{url}/parameters", content=save(within), headers=BINARY).json()["version"] == 0
+
+
+def test_a_checkpoint_goes_back_in_though_its_header_is_longer(tmp_path):
+    model = {f"layers.{i}.weight": np.ones(1) for i in range(100)}
+    with Server(tmp_path, "--device", "numpy", "--max-header", "10KB") as server, server.client() as client:
+        session = client.create("a", optimizer={"name": "adam"}, parameters=model)
+        session.step(model)
+        checkpoint = session.checkpoint()
+        assert int.from_bytes(checkpoint[:8].tobytes(), "little") > 20_000
+        assert client.restore("b", checkpoint).status()["step"] == session.fork("c").status()["step"] == 1
 
 
 def test_an_empty_tensor_with_a_long_axis_stays_small_as_json(http, url):
