@@ -90,8 +90,10 @@ export function startList(onPage) {
   let typing;
   hurry = poll(() => load(onPage), 2000);
   search.oninput = () => {
+    cursors = [""];
+    previous.disabled = next.disabled = true; // they belong to the last search
     clearTimeout(typing);
-    typing = setTimeout(() => turnTo([""]), TYPING_MS);
+    typing = setTimeout(hurry, TYPING_MS);
   };
   next.onclick = () => page.next !== null && turnTo([...cursors, page.next]);
   previous.onclick = () => cursors.length > 1 && turnTo(cursors.slice(0, -1));
