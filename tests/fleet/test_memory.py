@@ -113,25 +113,27 @@ async def test_running_out_of_memory_fails_one_request(connect, redis, monkeypat
 
 @both
 @synchronously
-async def test_a_large_session_does_not_stall_small_ones(connect, redis, monkeypatch):
-    real, entered, proceed = NumpyBackend.run, threading.Event(), threading.Event()
+async def test_large_sessions_do_not_stall_small_ones(connect, redis, monkeypatch):
+    real, entered, proceed = NumpyBackend.run, [], threading.Event()
 
     def run(backend, updates):
         if any(update.gradient.size > MEGABYTE for update in updates):
-            entered.set()
+            entered.append(True)
             assert proceed.wait(60)
         return real(backend, updates)
 
     monkeypatch.setattr(NumpyBackend, "run", run)
     async with connect(redis.url) as caller:
-        await caller.create("large", 5 * MEGABYTE)
-        large = asyncio.create_task(caller.step("large", 5 * MEGABYTE))
-        await until(entered.is_set)
         await caller.create("small")
+    async with connect(redis.url) as caller:  # which has yet to load it
+        for name in "abcd":
+            await caller.create(name, 5 * MEGABYTE)
+        large = [asyncio.create_task(caller.step(name, 5 * MEGABYTE)) for name in "abcd"]
+        await until(lambda: len(entered) == 4)
         assert [value(await caller.step("small")) for _ in range(3)] == [1, 2, 3]
-        assert not large.done()
+        assert not any(task.done() for task in large)
         proceed.set()
-        assert value(await large) == 1
+        assert [*map(value, await asyncio.gather(*large))] == [1] * 4
 
 
 @both

@@ -69,8 +69,8 @@ class Router:
                 try:
                     return await roster.engine.submit(command, payload)
                 except Unstaged:
-                    assert payload
-                    payload.stage_again()
+                    if payload:
+                        payload.stage_again()
                 except NoRoom as error:
                     if not self._fits_another(error, 0):
                         raise

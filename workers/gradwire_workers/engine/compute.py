@@ -26,14 +26,15 @@ class Compute:
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
         self.counts: Counter[str] = Counter()
-        self._threads = ThreadPoolExecutor(4, "gradwire-compute")
+        # Apart, so that a small session's replay never queues behind large updates.
+        self._heavy, self._light = (ThreadPoolExecutor(4, f"gradwire-{kind}") for kind in ("heavy", "light"))
         self._launches = Batcher(self._launch)
         self._wary_until = 0.0  # until then no launch is shared, so that a failure finds its one cause
 
     async def call(self, weight_bytes: int, work: Callable[[*A], T], *arguments: *A) -> T:
         if weight_bytes <= _LIGHT_BYTES:
             return self._on_device(work, *arguments)
-        return await self.in_thread(work, *arguments)
+        return await self.in_thread(weight_bytes, work, *arguments)
 
     async def run(self, weight_bytes: int, updates: Sequence[Update]) -> list[bool]:
         """Runs one session's updates, and tells of each whether its result is finite."""
@@ -44,17 +45,19 @@ class Compute:
         ):
             return await self._launches.submit(updates)
         self.counts.update(batches=1, batched_writes=1)
-        return await self.in_thread(self.backend.run, updates)
+        return await self.in_thread(weight_bytes, self.backend.run, updates)
 
     def close(self) -> None:
-        self._threads.shutdown(wait=False, cancel_futures=True)
+        for threads in (self._heavy, self._light):
+            threads.shutdown(wait=False, cancel_futures=True)
 
     def _on_device(self, work: Callable[[*A], T], *arguments: *A) -> T:
         with self.backend.device():
             return work(*arguments)
 
-    async def in_thread(self, work: Callable[[*A], T], *arguments: *A) -> T:
-        return await asyncio.wrap_future(self._threads.submit(lambda: self._on_device(work, *arguments)))
+    async def in_thread(self, weight_bytes: int, work: Callable[[*A], T], *arguments: *A) -> T:
+        threads = self._light if weight_bytes <= _LIGHT_BYTES else self._heavy
+        return await asyncio.wrap_future(threads.submit(lambda: self._on_device(work, *arguments)))
 
     async def _launch(self, sessions: list[Sequence[Update]]) -> list[list[bool]]:
         self.counts["batches"] += 1

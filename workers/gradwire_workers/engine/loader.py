@@ -40,7 +40,9 @@ async def load(link: Link, compute: Compute, cache: Cache, name: str, with_array
                 raise journal.HeadMoved from None
             raise journal.damaged(name, error) from None
         # On a thread however small, since a long replay must not hold up other sessions.
-        session = await compute.in_thread(_replay, session, record.entry, body, resident.arrays)
+        session = await compute.in_thread(
+            resident.footprint, _replay, session, record.entry, body, resident.arrays
+        )
     compute.counts.update(loads=1, replayed_entries=len(stored.records))
     cache.keep(name, resident)
     return resident
