@@ -16,14 +16,13 @@ def survive(folder, redis, chosen):
         return rig.output()
 
 
-def test_sentinel_fails_over_from_a_dead_master(tmp_path):
+def test_sentinel_fails_over_from_a_live_master_and_back_from_a_dead_one(tmp_path):
     with Sentinel(tmp_path / "redis", secure=True) as redis:
-        assert "confirmed by 2 replica" in survive(tmp_path, redis, [faults.kill_master])
-
-
-def test_sentinel_fails_over_from_a_master_that_still_takes_writes(tmp_path):
-    with Sentinel(tmp_path / "redis") as redis:
-        survive(tmp_path, redis, [faults.depose_master])
+        redis.ask(redis.nodes[0], "CONFIG", "SET", "replica-priority", 1)
+        assert "confirmed by 2 replica" in survive(
+            tmp_path, redis, [faults.depose_master, faults.kill_master]
+        )
+        assert redis.masters() == redis.nodes[:1]
 
 
 def test_cluster_migrates_slots_and_restarts_a_shard(tmp_path):

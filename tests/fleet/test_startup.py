@@ -21,7 +21,7 @@ def impatient(monkeypatch):
 async def start(url, level="disk", replicas=None):
     connected = await durability.connect(url, level, replicas)
     await connected.close()
-    return connected.replicas
+    return connected.quorum.full
 
 
 @pytest.mark.parametrize(

@@ -86,7 +86,7 @@ class Fleet:
     def banner(self) -> list[str]:
         """Lines that say how this process is set up."""
         device = f"{self.backend.name} ({self.backend.reason})" if self.backend else "none (--no-worker)"
-        replicas = f", confirmed by {self.link.replicas} replica(s)" if self.link.replicas else ""
+        replicas = f", confirmed by {count} replica(s)" if (count := self.link.quorum.full) else ""
         return [
             f"device      {device}",
             f"durability  {self._durability}{replicas}",
@@ -165,12 +165,14 @@ class Fleet:
 
     async def _tidy(self) -> None:
         """Frees what faults left behind, a little at a time."""
-        while self._engine and self._inbox:
+        while True:
             await asyncio.sleep(_TIDY_S)
-            self._inbox.forget_old()
-            with suppress(Unavailable):
-                await self._engine.drop_outdated()
-                await index.sweep(self.link)
+            await self.link.recount()
+            if self._engine and self._inbox:
+                self._inbox.forget_old()
+                with suppress(Unavailable):
+                    await self._engine.drop_outdated()
+                    await index.sweep(self.link)
 
     async def _wake(self, session: str, at: float) -> None:
         try:

@@ -33,7 +33,7 @@ class Inbox:
     def deliver(self, mail: Order | Pull) -> None:
         if isinstance(mail, Pull):
             if parcel := self._running.get(mail.attempt):
-                parcel.pull(mail.end)
+                parcel.pull(mail)
         elif mail.attempt in self._finished or not (self.open or mail.attempt in self._running):
             # Running it again could apply a write whose refusal is still on its way; a new attempt cannot.
             lost = _refusal(mail, Withdrawn("this attempt is over"))

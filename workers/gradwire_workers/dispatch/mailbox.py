@@ -62,6 +62,7 @@ class Pull(msgspec.Struct, tag="pull"):
     """Lets a worker publish an attempt's parcel up to byte `end`."""
 
     attempt: str
+    channel: str
     end: int
 
 

@@ -5,7 +5,7 @@ Redis drops a subscriber that falls 32 MiB behind, so the receiver says how far 
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from contextlib import suppress
 
 import xxhash
@@ -27,17 +27,16 @@ class Parcel:
 
     def __init__(self, body: Tensor) -> None:
         self._body = body
-        self._allowed = 0
+        self._allowed, self._channel = 0, ""
         self._pulled = asyncio.Event()
 
-    def pull(self, end: int) -> None:
-        self._allowed = max(self._allowed, end)
+    def pull(self, mail: mailbox.Pull) -> None:
+        self._allowed, self._channel = max(self._allowed, mail.end), mail.channel
         self._pulled.set()
 
     async def send(self, link: Link, receiver: str, answer: mailbox.Answer) -> None:
         """Announces the body with `answer`, then publishes it and its checksum, unless nobody asks for it."""
         prefix, checksum = keys.process(receiver), xxhash.xxh3_64()
-        channel = prefix + keys.PARCEL + answer.attempt
         for start in range(0, self._body.size, CHUNK_BYTES):
             give_up = time.monotonic() + _SILENCE_S
             while start >= self._allowed:
@@ -52,7 +51,7 @@ class Parcel:
             piece = self._body.data[start : start + CHUNK_BYTES]
             checksum.update(piece)
             pieces = [piece] if start + len(piece) < self._body.size else [piece, checksum.digest()]
-            await link.transfer(prefix, *((b"SPUBLISH", channel, piece) for piece in pieces))
+            await link.transfer(prefix, *((b"SPUBLISH", self._channel, piece) for piece in pieces))
 
 
 async def receive(
@@ -62,25 +61,28 @@ async def receive(
     body, checksum, prefix = buffers.allocate(answer.parcel_bytes), xxhash.xxh3_64(), keys.process(receiver)
     filled = allowed = 0
 
-    async def next_piece(listen: Callable[[float], Awaitable[bytes | None]]) -> bytes:
+    async def pull() -> None:
+        await mailbox.send(link, sender, mailbox.Pull(answer.attempt, subscription.channel, allowed))
+
+    async def next_piece() -> bytes:
         give_up = time.monotonic() + _SILENCE_S
-        while (piece := await listen(mailbox.RESEND_S)) is None:
+        while (piece := await subscription.receive(mailbox.RESEND_S)) is None:
             if time.monotonic() > give_up or not alive():
                 raise Withdrawn("the worker fell silent during its reply")
-            await mailbox.send(link, sender, mailbox.Pull(answer.attempt, allowed))
+            await pull()
         return piece
 
-    async with link.subscription(prefix, prefix + keys.PARCEL + answer.attempt) as listen:
+    async with link.subscription(prefix) as subscription:
         while filled < body.size:
             if allowed < body.size and allowed - filled <= _WINDOW_BYTES // 2:
                 allowed = filled + _WINDOW_BYTES
-                await mailbox.send(link, sender, mailbox.Pull(answer.attempt, allowed))
-            piece = await next_piece(listen)
+                await pull()
+            piece = await next_piece()
             if len(piece) != min(CHUNK_BYTES, body.size - filled):
                 break
             body.data[filled : filled + len(piece)] = piece
             checksum.update(piece)
             filled += len(piece)
-        if filled < body.size or await next_piece(listen) != checksum.digest():
+        if filled < body.size or await next_piece() != checksum.digest():
             raise Withdrawn("part of the reply was lost or repeated")
     return body

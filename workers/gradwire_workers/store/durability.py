@@ -9,7 +9,7 @@ from redis.exceptions import AuthenticationError, BusyLoadingError, RedisError, 
 from gradwire.errors import Invalid, Unavailable
 from gradwire_workers.store.address import Address
 from gradwire_workers.store.link import Link
-from gradwire_workers.store.node import Node
+from gradwire_workers.store.node import Node, Quorum
 
 Durability = Literal["disk", "replica", "memory"]
 
@@ -44,7 +44,7 @@ async def _choose_replicas(
     # Where a replica can be promoted, a write that only the master's disk holds can still be lost.
     failover = link.clustered or link.address.master is not None
     if chosen is not None:
-        link.wait_for_replicas(chosen, chosen)
+        link.wait_for(Quorum(chosen, chosen))
     elif durability == "replica" or (durability == "disk" and failover):
         if not fewest and (any(attached) or await link.known_replicas()):
             raise Invalid(
@@ -52,7 +52,7 @@ async def _choose_replicas(
                 "acknowledged steps; bring one back, or give --replicas"
             )
         # A deposed master must miss the replica that was promoted, which in turn has one fewer of its own.
-        link.wait_for_replicas(fewest, max(fewest - 1, min(fewest, 1)))
+        link.wait_for(Quorum(fewest, max(fewest - 1, min(fewest, 1))))
 
 
 async def _patiently(link: Link, durability: Durability) -> list[int]:
@@ -98,4 +98,5 @@ async def _check(node: Node, link: Link, durability: Durability) -> int:
                     "or choose --durability replica or memory"
                 )
     await node.load_scripts()
+    node.reign = info["master_replid"]
     return int(info["connected_slaves"])

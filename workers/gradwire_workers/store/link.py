@@ -11,14 +11,16 @@ from redis import exceptions as errors
 from redis.crc import key_slot
 
 from gradwire.errors import NoRoom, Unavailable
+from gradwire_workers.store import keys
 from gradwire_workers.store.address import Address, Endpoint
-from gradwire_workers.store.node import Listen, Node
+from gradwire_workers.store.node import Node, Quorum, Subscription
 from gradwire_workers.store.script import Call
 
 T = TypeVar("T")
 
 _PATIENCE_S = 5.0
 _DISCOVERY_S = 2.0
+_FULL = "Redis is at its maxmemory; delete sessions, or give it more memory"
 _FAILURES = (errors.RedisError, OSError)
 
 
@@ -28,7 +30,7 @@ class Link:
     def __init__(self, address: Address) -> None:
         self.address = address
         self.clustered = False
-        self.replicas = self._promoted_replicas = 0
+        self.quorum = Quorum()
         self.doubts = 0  # how often a call that may have run was sent again
         self._nodes: dict[Endpoint, Node] = {}
         self._sentinels = [Node(seed, address.sentinel_options) for seed in address.seeds if address.master]
@@ -54,11 +56,16 @@ class Link:
         return await self._retry(prefix, lambda node: node.execute(calls, _PATIENCE_S))
 
     @contextlib.asynccontextmanager
-    async def subscription(self, prefix: str, channel: str) -> AsyncIterator[Listen]:
-        """A function that waits for the channel's next message. Nothing is retried."""
+    async def subscription(
+        self,
+        prefix: str,
+    ) -> AsyncIterator[Subscription]:
+        """A channel under `prefix`, for the caller alone. Nothing is retried."""
         try:
-            async with (await self._master(prefix)).subscription(channel) as listen:
-                yield listen
+            async with (await self._master(prefix)).subscription(prefix + keys.PARCEL) as subscription:
+                yield subscription
+        except errors.OutOfMemoryError:
+            raise NoRoom(_FULL) from None
         except _FAILURES as error:
             self._stale = True
             raise self._unavailable(error) from None
@@ -83,11 +90,15 @@ class Link:
         answers = await asyncio.gather(*asked, return_exceptions=True)
         return max((len(answer) for answer in answers if isinstance(answer, list)), default=0)
 
-    def wait_for_replicas(self, count: int, promoted_count: int) -> None:
-        """A server that becomes a master later needs only `promoted_count`, until it has had more."""
-        self.replicas, self._promoted_replicas = count, promoted_count
+    def wait_for(self, quorum: Quorum) -> None:
+        self.quorum = quorum
         for node in self._nodes.values():
-            node.replicas, node.most_replicas = count if node in self._masters else promoted_count, count
+            node.require(quorum)
+
+    async def recount(self) -> None:
+        """Lets a process that writes nothing notice that a promoted master has all its replicas again."""
+        for node in set(self._masters):
+            await self._quietly(node.recount())
 
     async def close(self) -> None:
         for node in (*self._nodes.values(), *self._sentinels):
@@ -103,9 +114,7 @@ class Link:
                 return replies
             except _FAILURES as error:
                 if isinstance(error, errors.OutOfMemoryError) and not in_doubt:
-                    raise NoRoom(
-                        "Redis is at its maxmemory; delete sessions, or give it more memory"
-                    ) from None
+                    raise NoRoom(_FULL) from None
                 if time.monotonic() + pause_s > give_up:
                     self._stale = True
                     raise self._unavailable(error) from None
@@ -136,9 +145,8 @@ class Link:
 
     def _node(self, endpoint: Endpoint) -> Node:
         if endpoint not in self._nodes:
-            self._nodes[endpoint] = Node(
-                endpoint, self.address.options, self._promoted_replicas, self.replicas
-            )
+            self._nodes[endpoint] = Node(endpoint, self.address.options)
+            self._nodes[endpoint].require(self.quorum)
         return self._nodes[endpoint]
 
     async def _discover(self) -> None:

@@ -1,11 +1,12 @@
 """One Redis server: pipelines on pooled connections, and group commit."""
 
 import asyncio
+import secrets
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import hiredis
 from redis.asyncio.connection import AbstractConnection, Connection
@@ -14,8 +15,6 @@ from redis.exceptions import RedisError, ResponseError
 from gradwire_workers.batcher import Batcher
 from gradwire_workers.store.address import Endpoint
 from gradwire_workers.store.script import Call, Script
-
-Listen = Callable[[float], Awaitable[bytes | None]]  # None if the given seconds pass first
 
 _TIMEOUT_S = 15.0
 _REPLICA_WAIT_MS = 2000
@@ -43,18 +42,43 @@ def _pack(connection: AbstractConnection, calls: Sequence[Call]) -> list[bytes]:
     return packed
 
 
+class Quorum(NamedTuple):
+    """How many replicas must confirm a write: `promoted` from a promotion until the master has `full`."""
+
+    full: int = 0
+    promoted: int = 0
+
+
+class Subscription:
+    def __init__(self, connection: AbstractConnection, channel: str) -> None:
+        self.connection, self.channel = connection, channel
+
+    async def open(self) -> None:
+        if not self.connection.is_connected:
+            async with asyncio.timeout(_TIMEOUT_S):
+                await self.connection.send_command(b"SSUBSCRIBE", self.channel, check_health=False)
+                await self.connection.read_response()
+
+    async def receive(self, timeout_s: float) -> bytes | None:
+        """The next message, or None if the time passes first."""
+        message = await self.connection.read_response(timeout=timeout_s)
+        if message and message[0] != b"smessage":
+            raise RedisError("the channel's slot has moved")
+        return message[2] if message else None
+
+
 class Node:
     """Nothing here retries: `Link` does, since the right server may be another one by then."""
 
-    def __init__(
-        self, endpoint: Endpoint, options: dict[str, Any], replicas: int = 0, most_replicas: int = 0
-    ) -> None:
-        self.replicas, self.most_replicas = replicas, most_replicas
+    def __init__(self, endpoint: Endpoint, options: dict[str, Any]) -> None:
+        self.replicas, self._quorum = 0, Quorum()
+        self.reign = ""  # its replication id, when it was last seen as a master
         self._options = {**options, **({"host": endpoint[0], "port": endpoint[1]} if endpoint[0] else {})}
         self._kind: type[AbstractConnection] = self._options.pop("connection_class", Connection)
         self._idle: list[AbstractConnection] = []
         self._slots = asyncio.Semaphore(_MOST_CONNECTIONS)
-        self._subscriptions = asyncio.Semaphore(_MOST_CONNECTIONS)
+        self._subscribers = asyncio.Semaphore(_MOST_CONNECTIONS)
+        self._subscriptions: dict[str, list[Subscription]] = {}
         # Two queues, so that heartbeats and mail never wait for replicas.
         self.durable = Batcher(partial(self._pipeline, durable=True), most=256)
         self.plain = Batcher(partial(self._pipeline, durable=False))
@@ -85,29 +109,18 @@ class Node:
             return await self.execute(calls)
 
     @asynccontextmanager
-    async def subscription(self, channel: str) -> AsyncIterator[Listen]:
-        async def tell(verb: bytes) -> None:
-            async with asyncio.timeout(_TIMEOUT_S):
-                await connection.send_command(verb, channel, check_health=False)
-                while (await connection.read_response())[0] != verb:
-                    pass
-
-        async def listen(timeout_s: float) -> bytes | None:
-            message = await connection.read_response(timeout=timeout_s)
-            if message and message[0] != b"smessage":
-                raise RedisError("the channel's slot has moved")
-            return message[2] if message else None
-
-        async with self._subscriptions:
-            connection = self._idle.pop() if self._idle else self._connect()
+    async def subscription(self, stem: str) -> AsyncIterator["Subscription"]:
+        """A channel named after `stem`, kept for reuse: Redis 8 refuses a new one while it is full."""
+        async with self._subscribers:
+            idle = self._subscriptions.setdefault(stem, [])
+            taken = idle.pop() if idle else Subscription(self._connect(), stem + secrets.token_hex(8))
             try:
-                await tell(b"ssubscribe")
-                yield listen
-                await tell(b"sunsubscribe")
+                await taken.open()
+                yield taken
             except BaseException:
-                await connection.disconnect(nowait=True)
+                await taken.connection.disconnect(nowait=True)  # more may be on its way
                 raise
-            self._idle.append(connection)
+            self._subscriptions.setdefault(stem, []).append(taken)
 
     async def ask(self, *call: Any, timeout_s: float = _TIMEOUT_S) -> Any:
         (reply,) = await self.execute([call], timeout_s)
@@ -132,8 +145,26 @@ class Node:
             self._free_bytes = (int(info["maxmemory"]) or float("inf")) - used
         return self._free_bytes >= keep_bytes
 
+    def require(self, quorum: Quorum) -> None:
+        self._quorum, self.replicas = quorum, quorum.full
+
+    async def recount(self) -> None:
+        """Sets how many replicas to wait for, by what has become of this server."""
+        if self._quorum.promoted == self._quorum.full:
+            return
+        replication = await self.info("replication")
+        if replication["role"] != "master":
+            return
+        # Only a promotion makes another server's history this one's past. A restart must lower nothing.
+        reign, past = replication["master_replid"], replication["master_replid2"]
+        if self.reign not in (reign, past) and past.strip("0"):
+            self.replicas = self._quorum.promoted
+        online = sum("state=online" in value for value in replication.values())
+        self.reign, self.replicas = reign, max(self.replicas, min(online, self._quorum.full))
+
     async def close(self) -> None:
-        idle, self._idle = self._idle, []
+        idle = self._idle + [each.connection for spare in self._subscriptions.values() for each in spare]
+        self._idle, self._subscriptions = [], {}
         for connection in idle:
             await connection.disconnect(nowait=True)
 
@@ -158,14 +189,14 @@ class Node:
         # WAIT covers only this connection's writes, so reads and repeats write something first: in two
         # slots, since one of them may be migrating.
         syncs = [_SYNC(prefix) for prefix in list(dict.fromkeys(prefixes))[:2]]
-        count = [("ROLE",)] if self.replicas < self.most_replicas else []
-        replies = await self.execute([*calls, *syncs, *count, ("WAIT", self.replicas, _REPLICA_WAIT_MS)])
-        synced, (*role, confirmed) = replies[len(calls) :][: len(syncs)], replies[len(calls) + len(syncs) :]
-        for reply in (1 if 1 in synced else synced[0], *role, confirmed):
+        replies = await self.execute([*calls, *syncs, ("WAIT", self.replicas, _REPLICA_WAIT_MS)])
+        *synced, confirmed = replies[len(calls) :]
+        for reply in (1 if 1 in synced else synced[0], confirmed):
             if isinstance(reply, Exception):
                 raise reply
-        if role and role[0][0] == b"master":
-            self.replicas = max(self.replicas, min(len(role[0][2]), self.most_replicas))
-        if confirmed < self.replicas:
-            raise TooFewReplicas(f"{confirmed} of {self.replicas} replicas confirmed the write")
+        needed = self.replicas
+        if confirmed < self._quorum.full:
+            await self.recount()
+        if confirmed < (needed := max(needed, self.replicas)):
+            raise TooFewReplicas(f"{confirmed} of {needed} replicas confirmed the write")
         return replies
