@@ -156,7 +156,7 @@ def test_a_proxy_from_the_environment_is_used(server, name, monkeypatch):
 
 
 def test_importing_the_sdk_loads_no_server_package():
-    code = "import sys, gradwire; print(*{name.partition('.')[0] for name in sys.modules})"
+    code = "import sys; from gradwire import *; print(*{name.partition('.')[0] for name in sys.modules})"
     loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
     assert "httpx" in loaded
     heavy = {"fastapi", "starlette", "uvicorn", "pydantic", "redis", "numba", "cupy", "torch", "jax"}
