@@ -2,8 +2,10 @@
 
 import asyncio
 import resource
+import select
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import numpy as np
 import psutil
@@ -106,6 +108,22 @@ def test_torch_models_federate_with_their_buffers_and_tied_weights(client, name)
     for key, value in merged.state_dict().items():
         mean = (models[0].state_dict()[key] + models[1].state_dict()[key]) / 2
         torch.testing.assert_close(value, mean.to(value.dtype))
+
+
+def test_stalled_uploads_hold_up_no_other_contribution(federate, server):
+    delta = {"w": np.ones(1 << 19, np.float32)}
+    session = federate(delta, quorum=12)
+    head = f"POST /v1/sessions/{session.name}/updates HTTP/1.1\r\nHost: localhost\r\n"
+    head += f"Content-Length: {1 << 21}\r\n\r\n"
+    with ExitStack() as stack, ThreadPoolExecutor(12) as pool:
+        stalled = [
+            stack.enter_context(socket.create_connection(("127.0.0.1", server.port))) for _ in range(6)
+        ]
+        for connection in stalled:
+            connection.sendall(head.encode())
+        list(pool.map(lambda i: session.submit(deltas=delta, client=str(i), base_version=0), range(12)))
+        assert select.select(stalled, [], [], 0)[0] == []  # none had to be dropped first
+    assert (session.parameters()["w"] == 2).all()
 
 
 def test_a_thousand_waiters_share_one_copy_of_the_reply(tmp_path):

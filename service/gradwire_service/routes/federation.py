@@ -3,8 +3,8 @@
 from fastapi import Request, Response
 from pydantic import Field
 
-from gradwire_service import commands, replies
-from gradwire_service.routing import route
+from gradwire_service import admission, commands, replies
+from gradwire_service.routing import connection_of, context_of, header_of, route, session_of
 from gradwire_workers.contract import VERBS
 
 
@@ -22,7 +22,11 @@ async def contribute(request: Request) -> Response:
     Send one of `parameters`, `deltas` and `gradients`. Once it is answered, the contribution is durable.
     Then wait for the next version with `GET parameters?after=`.
     """
-    return await commands.run(request, "contribute")
+    size = int(header_of(request, b"content-length") or 0)
+    if not admission.LEAST_BYTES <= size <= context_of(request).config.body_bytes:
+        return await commands.run(request, "contribute")
+    async with admission.door_of(session_of(request)).entered(connection_of(request), size):
+        return await commands.run(request, "contribute")
 
 
 @route("POST", "/v1/sessions/{name}/round", {200: replies.Written}, body=VERBS["round"])
