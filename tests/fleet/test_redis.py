@@ -57,6 +57,16 @@ async def test_a_user_with_a_certificate_and_only_our_keys_and_channels(tmp_path
 
 
 @synchronously
+async def test_a_user_with_no_channels_is_told_so(redis):
+    redis.ask(redis.nodes[0], "ACL", "SETUSER", "default", "resetchannels")
+    async with streams(redis.url) as caller:
+        await caller.create("s", 300_000)
+        with pytest.raises(errors.Unavailable, match="channel"):
+            await caller.step("s", 300_000)
+        assert (await caller.call("status", "s")).fields["version"] == 1
+
+
+@synchronously
 async def test_a_session_in_a_newer_format_is_left_alone(redis):
     async with direct(redis.url) as caller:
         await caller.create("s")

@@ -59,7 +59,7 @@ class Answer(msgspec.Struct, tag="answer"):
 
 
 class Pull(msgspec.Struct, tag="pull"):
-    """Lets a worker publish an attempt's parcel up to byte `end`."""
+    """Lets a worker publish an attempt's parcel up to byte `end`. With no channel, it is not wanted."""
 
     attempt: str
     channel: str

@@ -12,14 +12,18 @@ import xxhash
 
 from gradwire import buffers
 from gradwire.dtypes import Tensor
+from gradwire.errors import NoRoom, Unavailable
 from gradwire_workers.dispatch import mailbox
 from gradwire_workers.store import keys
 from gradwire_workers.store.blobs import CHUNK_BYTES
-from gradwire_workers.store.journal import Withdrawn
 from gradwire_workers.store.link import Link
 
 _WINDOW_BYTES = 16 * CHUNK_BYTES
 _SILENCE_S = 15.0
+
+
+class ReplyLost(Unavailable):
+    """The command was carried out, and must be repeated for its reply."""
 
 
 class Parcel:
@@ -28,10 +32,12 @@ class Parcel:
     def __init__(self, body: Tensor) -> None:
         self._body = body
         self._allowed, self._channel = 0, ""
+        self._unwanted = False
         self._pulled = asyncio.Event()
 
     def pull(self, mail: mailbox.Pull) -> None:
         self._allowed, self._channel = max(self._allowed, mail.end), mail.channel
+        self._unwanted = not mail.channel
         self._pulled.set()
 
     async def send(self, link: Link, receiver: str, answer: mailbox.Answer) -> None:
@@ -39,8 +45,8 @@ class Parcel:
         prefix, checksum = keys.process(receiver), xxhash.xxh3_64()
         for start in range(0, self._body.size, CHUNK_BYTES):
             give_up = time.monotonic() + _SILENCE_S
-            while start >= self._allowed:
-                if time.monotonic() > give_up:
+            while self._unwanted or start >= self._allowed:
+                if self._unwanted or time.monotonic() > give_up:
                     return
                 self._pulled.clear()
                 if not start:
@@ -57,7 +63,19 @@ class Parcel:
 async def receive(
     link: Link, receiver: str, sender: str, answer: mailbox.Answer, alive: Callable[[], bool]
 ) -> Tensor:
-    """The body that `answer` announced. If any of it is lost, the command must be tried again."""
+    """The body that `answer` announced."""
+    try:
+        return await _collect(link, receiver, sender, answer, alive)
+    except (Unavailable, NoRoom, MemoryError) as error:
+        await mailbox.send(link, sender, mailbox.Pull(answer.attempt, "", 0))
+        if isinstance(error, Unavailable):
+            raise ReplyLost(error.detail) from None
+        raise NoRoom(str(error) or "the server has no memory for this reply") from None
+
+
+async def _collect(
+    link: Link, receiver: str, sender: str, answer: mailbox.Answer, alive: Callable[[], bool]
+) -> Tensor:
     body, checksum, prefix = buffers.allocate(answer.parcel_bytes), xxhash.xxh3_64(), keys.process(receiver)
     filled = allowed = 0
 
@@ -68,7 +86,7 @@ async def receive(
         give_up = time.monotonic() + _SILENCE_S
         while (piece := await subscription.receive(mailbox.RESEND_S)) is None:
             if time.monotonic() > give_up or not alive():
-                raise Withdrawn("the worker fell silent during its reply")
+                raise Unavailable("the worker fell silent during its reply")
             await pull()
         return piece
 
@@ -84,5 +102,5 @@ async def receive(
             checksum.update(piece)
             filled += len(piece)
         if filled < body.size or await next_piece() != checksum.digest():
-            raise Withdrawn("part of the reply was lost or repeated")
+            raise Unavailable("part of the reply was lost or repeated")
     return body

@@ -24,6 +24,7 @@ from gradwire_workers.tasks import Tasks
 _TRUST_OWNER_S = 1.0
 _PATIENCE_S = 600.0
 _MOST_UPLOADS = 3
+_MOST_LOST_REPLIES = 4
 
 # ARGV: the worker to take a session with no fit owner, this process, ticket, attempt, then the fit workers.
 # Writing the ticket withdraws every earlier attempt, so a worker that wakes from a pause cannot commit one.
@@ -90,6 +91,7 @@ class Router:
 
     async def _dispatch(self, command: Command, payload: Payload | None, give_up: float) -> Reply:
         ticket, attempts, needed_bytes = secrets.token_hex(8) if verbs.writes(command) else "", 0, 0
+        lost_replies = 0
         while time.monotonic() < give_up:
             attempts += 1
             order = Order(self._id, secrets.token_hex(8), ticket, command, None)
@@ -104,6 +106,9 @@ class Router:
                 return await self._remotely(owner, order, payload, give_up)
             except Withdrawn:
                 await asyncio.sleep(min(0.01 * attempts, RESEND_S))
+            except parcels.ReplyLost:
+                if (lost_replies := lost_replies + 1) == _MOST_LOST_REPLIES:
+                    raise
             except Unstaged:
                 # A failover lost the chunks, or a snapshot freed them after an attempt that did commit.
                 if payload is None or payload.uploads == _MOST_UPLOADS:
@@ -160,14 +165,9 @@ class Router:
             payload.adopted()
         body = None if answer.body is None else np.frombuffer(answer.body, np.uint8)
         if answer.parcel_bytes:
-            try:
-                body = await parcels.receive(
-                    self._link, self._id, owner, answer, lambda: owner in self._roster.workers
-                )
-            except MemoryError:
-                raise NoRoom("the server has no memory for this reply") from None
-            except Unavailable as error:
-                raise Withdrawn(error.detail) from None
+            body = await parcels.receive(
+                self._link, self._id, owner, answer, lambda: owner in self._roster.workers
+            )
         return Reply(answer.status, answer.fields, body, answer.head)
 
     async def _moved(self, owner: str, order: Order) -> bool:

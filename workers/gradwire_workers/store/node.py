@@ -32,7 +32,7 @@ class TooFewReplicas(RedisError):
 
 
 def _pack(connection: AbstractConnection, calls: Sequence[Call]) -> list[bytes]:
-    """hiredis packs ten times as fast as redis-py, but would copy a chunk, which always comes third."""
+    """hiredis packs much faster than redis-py, but would copy a chunk, which always comes third."""
     packed: list[bytes] = []
     for call in calls:
         if len(call) > 2 and type(call[2]) is memoryview:
