@@ -22,15 +22,19 @@ def declare(session: Session, request: Request[Any], dtypes: Mapping[str, DType]
     """The session with the named parameters of the request as new tensors."""
     policy, limits, given = session.policy, request.command.limits, request.inputs["parameters"]
     if len(session.tensors) + len(dtypes) > limits.tensors:
-        raise TooLarge(f"a session holds at most {limits.tensors} tensors")
+        raise TooLarge(f"a session holds at most {limits.tensors} tensors (--max-tensors)")
     tensors = dict(session.tensors)
     for name, dtype in dtypes.items():
         if len(name) > limits.name_length:
-            raise TooLarge(f"the name {quoted(name)} is past the limit of {limits.name_length} characters")
+            raise TooLarge(
+                f"the name {quoted(name)} is past the limit of {limits.name_length} characters (--max-name)"
+            )
         if not name or name.startswith("@") or name == "__metadata__":
             raise Invalid(f"{quoted(name)} cannot name a tensor: it is empty, reserved or starts with '@'")
         if given[name].ndim > limits.rank:
-            raise TooLarge(f"parameters {quoted(name)} is past the limit of {limits.rank} dimensions")
+            raise TooLarge(
+                f"parameters {quoted(name)} is past the limit of {limits.rank} dimensions (--max-rank)"
+            )
         buffer = not is_float(dtype) or policy.is_buffer(name)
         tensors[name] = TensorInfo(CODES[dtype], given[name].shape, buffer, 0)
     return regroup(replace(session, tensors=tensors), dtypes)

@@ -93,7 +93,9 @@ def read_request(command: Command, body: Tensor | None, arrays: Arrays) -> Reque
     tensors: dict[str, dict[str, Tensor]] = {}
     if body is not None:
         if codec.header_size(body) > command.limits.header_bytes:
-            raise TooLarge(f"the safetensors header is past the limit of {command.limits.header_bytes} bytes")
+            raise TooLarge(
+                f"the safetensors header is past the limit of {command.limits.header_bytes} bytes (--max-header)"
+            )
         fields, flat = codec.decode(body)
         tensors = codec.by_field(flat, verb.untagged)
     for field in tensors:
