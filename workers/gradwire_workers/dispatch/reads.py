@@ -28,8 +28,13 @@ class _Watch:
     """Those who wait on one session, by the id and version that each saw last."""
 
     def __init__(self) -> None:
-        self.waiters: dict[asyncio.Future[_Seen], _Seen] = {}
+        self.waiters: dict[_Seen, set[asyncio.Future[_Seen]]] = {}
         self.look_now = asyncio.Event()
+
+    def wake(self, seen: _Seen, found: _Seen) -> None:
+        for waiter in self.waiters.get(seen, ()):
+            if not waiter.done():
+                waiter.set_result(found)
 
 
 class Reads:
@@ -71,9 +76,8 @@ class Reads:
     def end_waits(self) -> None:
         self._closing = True
         for watch in self._watches.values():
-            for waiter, seen in watch.waiters.items():
-                if not waiter.done():
-                    waiter.set_result(seen)
+            for seen in watch.waiters:
+                watch.wake(seen, seen)
 
     async def _read(self, key: _Key, readers: Sequence[None]) -> list[Reply]:
         held = self._latest.get(key)
@@ -90,25 +94,26 @@ class Reads:
             self._tasks.start(self._poll(name, self._watches[name]))
         waiters = self._watches[name].waiters
         waiter: asyncio.Future[_Seen] = asyncio.get_running_loop().create_future()
-        waiters[waiter] = seen
+        waiters.setdefault(seen, set()).add(waiter)
         try:
             return await asyncio.wait_for(waiter, wait_s)
         except TimeoutError:
             return seen
         finally:
-            del waiters[waiter]
+            waiters[seen].remove(waiter)
+            if not waiters[seen]:
+                del waiters[seen]
 
     async def _poll(self, name: str, watch: _Watch) -> None:
         try:
             while watch.waiters:
                 watch.look_now.clear()
-                # Only those who waited before this look, since a later one may have seen something newer.
-                waiters = list(watch.waiters.items())
+                # Only what was seen before this look, since a later waiter may have seen something newer.
+                earlier = set(watch.waiters)
                 with suppress(Unavailable):
                     found = await index.version(self._link, name)
-                    for waiter, seen in waiters:
-                        if seen != found and not waiter.done():
-                            waiter.set_result(found)
+                    for seen in earlier - {found}:
+                        watch.wake(seen, found)
                 with suppress(TimeoutError):
                     async with asyncio.timeout(_POLL_S + _POLL_S_A_SESSION * len(self._watches)):
                         await watch.look_now.wait()
