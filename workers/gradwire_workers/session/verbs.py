@@ -94,7 +94,7 @@ def read_request(command: Command, body: Tensor | None, arrays: Arrays) -> Reque
     if body is not None:
         if codec.header_size(body) > command.limits.header_bytes:
             raise TooLarge(
-                f"the safetensors header is past the limit of {command.limits.header_bytes} bytes (--max-header)"
+                f"the file's header is past the limit of {command.limits.header_bytes} bytes (--max-header)"
             )
         fields, flat = codec.decode(body)
         tensors = codec.by_field(flat, verb.untagged)
