@@ -1,0 +1,57 @@
+"""What format 1 stored opens whole, and goes on as a run that was never stored does."""
+
+import base64
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from ml_dtypes import bfloat16
+
+from tests.formats import recipes
+from tests.support.processes import Redis, Server
+
+HERE = Path(__file__).parent
+
+
+@pytest.fixture(scope="module")
+def upgraded(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("format-1")
+    with Redis(folder / "redis") as redis:
+        for key, value in json.loads((HERE / "redis-1.json").read_text()).items():
+            redis.client().restore(key, 0, base64.b64decode(value))
+        with (
+            Server(folder, "--redis-url", redis.url, "--device", "numpy") as server,
+            server.client() as client,
+        ):
+            yield client
+
+
+@pytest.mark.parametrize("source", ["checkpoint", "redis"])
+def test_a_stored_session_goes_on(upgraded, source):
+    if source == "checkpoint":
+        stored = upgraded.restore("restored", HERE / "checkpoint-1.safetensors")
+    else:
+        stored = upgraded.session("rules")
+        assert recipes.step(stored, 3).replayed
+        assert [record["metrics"] for record in stored.history(after=0)] == [{"loss": k} for k in range(4)]
+    unbroken = recipes.create(upgraded, f"unbroken-{source}")
+    for k in range(5):
+        recipes.step(unbroken, k)
+
+    assert recipes.step(stored, 4).version == 5
+
+    found, rates = stored.parameters(dtype="float64"), sum(0.5**k for k in range(5))
+    assert found["wide"].tolist() == [-rates] * recipes.WIDE
+    assert found["half"].tolist() == [1 - rates * 2**-10] * 2
+    assert (found["count"], stored.parameters()["half"].dtype) == (7, bfloat16)
+    for name, expected in unbroken.parameters(dtype="float64").items():
+        np.testing.assert_allclose(found[name], expected, rtol=1e-12, err_msg=name)
+
+
+@pytest.mark.parametrize(("aggregator", "expected"), [("mean", 4), ("median", 2)])
+def test_an_open_round_goes_on(upgraded, aggregator, expected):
+    assert [session["name"] for session in upgraded.sessions(search=aggregator)] == [aggregator]
+    shared = upgraded.session(aggregator)
+    shared.submit(parameters={"w": [9]}, client="c", base_version=0)
+    assert shared.parameters() == {"w": pytest.approx([expected])}
