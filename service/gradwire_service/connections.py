@@ -58,6 +58,20 @@ class Connections:
                 )
 
 
+class _Joining:
+    """A transport that sends its first write together with its second."""
+
+    def __init__(self, transport: asyncio.Transport) -> None:
+        self._transport, self._first = transport, b""
+        self.close, self.is_closing = transport.close, transport.is_closing
+
+    def write(self, data: bytes) -> None:
+        if self._first:
+            self._transport.write(self._first + data)
+        else:
+            self._first = data
+
+
 class Connection(HttpToolsProtocol):
     """Each request finds it in its scope, as `gradwire.connection`."""
 
@@ -106,6 +120,11 @@ class Connection(HttpToolsProtocol):
                 self.transport.write(_last_words(error))
             self.transport.close()
         self._tell_the_request()
+
+    def join_head_and_body(self) -> None:
+        """For a body of one small piece: a packet for the head alone would wake the peer twice."""
+        if self._running:
+            self._running.transport = _Joining(self.transport)  # type: ignore[assignment]
 
     def _tell_the_request(self) -> None:
         """uvicorn tells only the last request that was sent, which need not be the one that is running."""

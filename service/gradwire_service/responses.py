@@ -32,6 +32,8 @@ class Whole(Sized):
         self.raw_headers = [(b"content-type", media_type.encode()), (b"content-length", b"%d" % self.size)]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if self.size <= SMALL_BYTES and scope["method"] != "HEAD":
+            scope["gradwire.connection"].join_head_and_body()
         await self.start(scope, send)
         if self.size <= SMALL_BYTES:
             await send({"type": "http.response.body", "body": self._data})

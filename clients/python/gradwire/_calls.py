@@ -13,7 +13,8 @@ import numpy as np
 
 from gradwire import codec
 from gradwire._bodies import File, FilePath, Reported, Tensors, body
-from gradwire._plans import Body, Plan, Progress, Received, Server
+from gradwire._plans import Body, Plan, Progress, Server
+from gradwire._transport import Received
 from gradwire.dtypes import Tensor
 from gradwire.errors import Invalid, NotFound
 from gradwire.parameters import Parameters
@@ -46,7 +47,7 @@ class SessionCalls:
 
     def _tensors(self, method: str, suffix: str, body: Body, **options: Any) -> Plan[Parameters]:
         received = yield from self._call(method, suffix, body, **options)
-        if received.response.headers.get("Content-Type") == codec.MEDIA_TYPE:
+        if received.header(b"content-type") == codec.MEDIA_TYPE:
             return Parameters.from_body(received.body)
         return Parameters.of(received.json(), {})  # a reply with no tensors is JSON
 
@@ -91,7 +92,7 @@ class SessionCalls:
     def _poll(self, after: int | None, wait_s: float, dtype: str | None = None) -> Plan[Parameters | None]:
         query: Json = {"after": after, "wait": None if after is None else wait_s, "dtype": dtype}
         received = yield from self._call("GET", "/parameters", query=query, wait_s=query["wait"] or 0.0)
-        return Parameters.from_body(received.body) if received.response.status_code == 200 else None
+        return Parameters.from_body(received.body) if received.status == 200 else None
 
     def _set_parameters(
         self,

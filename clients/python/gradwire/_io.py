@@ -13,8 +13,9 @@ from typing import Any, Concatenate, ParamSpec, Protocol, TypedDict, TypeVar
 import httpx
 import numpy as np
 
-from gradwire import _transport, buffers, codec
-from gradwire._plans import Plan, Received, Send, Server
+from gradwire import buffers, codec
+from gradwire._plans import Plan, Send, Server
+from gradwire._transport import Pool, Received
 from gradwire.errors import Invalid
 
 P = ParamSpec("P")
@@ -58,6 +59,7 @@ class _Connection:
         local = self._url.host in ("127.0.0.1", "localhost", "::1")
         direct = local or urllib.request.proxy_bypass(self._url.host)
         self._proxy = None if direct else urllib.request.getproxies().get(self._url.scheme)
+        self._pool = Pool(self._url)
         self._plain = self._url.scheme == "http" and not self._proxy
 
     def _httpx_options(self) -> dict[str, Any]:
@@ -87,22 +89,11 @@ class _Download:
             self._progress(self._filled, self._size)
 
     def result(self) -> Received:
-        return Received(self._response, np.frombuffer(self._body, np.uint8))
-
-
-def _whole(response: httpx.Response) -> Received:
-    assert isinstance(response.stream, _transport.Pieces)
-    parts = list(response.stream.parts)
-    return Received(
-        response, np.frombuffer(parts[0] if len(parts) == 1 else bytearray().join(parts), np.uint8)
-    )
+        headers = {name.lower(): value for name, value in self._response.headers.raw}
+        return Received(self._response.status_code, headers, np.frombuffer(self._body, np.uint8))
 
 
 class Blocking(_Connection):
-    @functools.cached_property
-    def _fast(self) -> _transport.Transport:
-        return _transport.Transport(self._url)
-
     @functools.cached_property
     def _general(self) -> httpx.HTTPTransport:
         return httpx.HTTPTransport(**self._httpx_options())
@@ -120,8 +111,8 @@ class Blocking(_Connection):
     def _send(self, send: Send) -> Received | httpx.TransportError:
         try:
             if self._plain and not send.sink:
-                return _whole(self._fast.handle_request(send.request))
-            with closing(self._general.handle_request(send.request)) as response:
+                return self._pool.send(send.request)
+            with closing(self._general.handle_request(send.request.for_httpx())) as response:
                 download = _Download(send, response)
                 for piece in response.iter_raw():
                     download.add(piece)
@@ -130,16 +121,12 @@ class Blocking(_Connection):
             return error
 
     def close(self) -> None:
-        for name in ("_fast", "_general"):
-            if transport := self.__dict__.pop(name, None):
-                transport.close()
+        self._pool.close()
+        if transport := self.__dict__.pop("_general", None):
+            transport.close()
 
 
 class Awaiting(_Connection):
-    @functools.cached_property
-    def _fast(self) -> _transport.AsyncTransport:
-        return _transport.AsyncTransport(self._url)
-
     @functools.cached_property
     def _general(self) -> httpx.AsyncHTTPTransport:
         return httpx.AsyncHTTPTransport(**self._httpx_options())
@@ -157,8 +144,8 @@ class Awaiting(_Connection):
     async def _send(self, send: Send) -> Received | httpx.TransportError:
         try:
             if self._plain and not send.sink:
-                return _whole(await self._fast.handle_async_request(send.request))
-            response = await self._general.handle_async_request(send.request)
+                return await self._pool.send_async(send.request)
+            response = await self._general.handle_async_request(send.request.for_httpx())
             try:
                 download = _Download(send, response)
                 async for piece in response.aiter_raw():
@@ -170,9 +157,9 @@ class Awaiting(_Connection):
             return error
 
     async def close(self) -> None:
-        for name in ("_fast", "_general"):
-            if transport := self.__dict__.pop(name, None):
-                await transport.aclose()
+        self._pool.close()
+        if transport := self.__dict__.pop("_general", None):
+            await transport.aclose()
 
 
 class _HasBlocking(Protocol):

@@ -10,11 +10,10 @@ from typing import Any, BinaryIO, TypeAlias, TypeVar
 from urllib.parse import urlencode
 
 import httpx
-import msgspec
 import numpy as np
 
 from gradwire import codec, keys
-from gradwire._transport import Pieces
+from gradwire._transport import Received, Request
 from gradwire.dtypes import Tensor
 from gradwire.errors import Error, Invalid, Unavailable
 
@@ -30,18 +29,9 @@ _url = lru_cache(1024)(httpx.URL)
 class Send:
     """A request to make. With a `sink`, a successful reply's body is written there as it arrives."""
 
-    request: httpx.Request
+    request: Request
     sink: BinaryIO | None = None
     progress: Progress | None = None
-
-
-@dataclass(slots=True)
-class Received:
-    response: httpx.Response
-    body: Tensor
-
-    def json(self) -> Any:
-        return msgspec.json.decode(self.body.data)
 
 
 # A plan yields a request to make or seconds to sleep, and is resumed with the reply or the transport's error.
@@ -55,7 +45,7 @@ class Body:
 
     @classmethod
     def of(cls, fields: Mapping[str, Any], tensors: Mapping[str, Tensor] | None = None) -> "Body":
-        parts = codec.encode(_plain(fields, ""), tensors or {})
+        parts = codec.encode(_plain(fields, "") if fields else fields, tensors or {})
         return cls(parts, sum(map(len, parts)))
 
 
@@ -111,11 +101,7 @@ class Server:
         with keys.borrow() if key is None else nullcontext((key, 0)) as (key, sequence):
             if method != "GET":
                 headers += [("Idempotency-Key", key), ("Idempotency-Sequence", str(sequence))]
-            timeouts = dict.fromkeys(("connect", "read", "write", "pool"), self.timeout_s + wait_s)
-            stream = Pieces(body.parts if body else ())
-            request = httpx.Request(
-                method, _url(url), headers=headers, stream=stream, extensions={"timeout": timeouts}
-            )
+            request = Request(method, _url(url), headers, body.parts if body else (), self.timeout_s + wait_s)
             return (yield from self._persist(Send(request, sink, progress)))
 
     def _persist(self, send: Send) -> Plan[Received]:
@@ -125,12 +111,12 @@ class Server:
             asked_s = 0.0
             if isinstance(outcome, Received):
                 self.reached = True
-                if outcome.response.status_code < 300:
+                if outcome.status < 300:
                     return outcome
                 error = self._refusal(outcome)
-                if outcome.response.status_code not in _TRY_AGAIN:
+                if outcome.status not in _TRY_AGAIN:
                     raise error
-                asked = outcome.response.headers.get("Retry-After", "")
+                asked = outcome.header(b"retry-after")
                 asked_s = float(asked) if asked.isdecimal() else 0.0
             else:
                 hint = "" if self.reached else "; is `gradwire serve` running there?"
@@ -144,9 +130,8 @@ class Server:
             pause_s = min(2 * pause_s, 1.0)
 
     def _refusal(self, received: Received) -> Error:
-        response = received.response
-        if response.headers.get("Content-Type") == "application/problem+json":
+        if received.header(b"content-type") == "application/problem+json":
             return Error.from_problem(received.json())
-        kind = Unavailable if response.status_code in _TRY_AGAIN else Error
+        kind = Unavailable if received.status in _TRY_AGAIN else Error
         text = received.body[:200].tobytes().decode(errors="replace")
-        return kind(f"{self.url} answered {response.status_code}, and not as gradwire would: {text!r}")
+        return kind(f"{self.url} answered {received.status}, and not as gradwire would: {text!r}")

@@ -30,7 +30,7 @@ _LOOKALIKES = {
     b"\x1f\x8b": "gzip",
 }
 
-_has_long_digits = re.compile(r"(?<![\d.])\d{19}").search
+_has_long_digits = re.compile(r"[-\s:,\[]\d{19}").search
 
 _Size = Annotated[int, msgspec.Meta(ge=0)]
 

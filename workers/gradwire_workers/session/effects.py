@@ -1,13 +1,14 @@
 """What a write does to the arrays. Live writes and replay both apply these; they are part of the log."""
 
 import zlib
+from functools import lru_cache
 
 import msgspec
 import numpy as np
 
 from gradwire.dtypes import FLOATS, LARGEST, DType, Tensor
 from gradwire_workers.backends import Array, Update
-from gradwire_workers.rules import from_key
+from gradwire_workers.rules import Slot, from_key
 from gradwire_workers.session import rounding
 from gradwire_workers.session.arrays import Arrays, Inputs, Pending, state_name
 from gradwire_workers.session.backlog import Recall
@@ -39,14 +40,18 @@ class Assign(msgspec.Struct, tag="assign", omit_defaults=True):
         for name, source in inputs.on_device(self.field, stored_dtypes(session, self.field, given)).items():
             target = stored.get(name)
             if target is None or target.shape != source.shape:
-                stored[name] = source.copy()
-                continue
-            if self.echo and target.dtype in LARGEST:
+                target = stored[name] = arrays.backend.full(source.shape, 0, source.dtype)
+            elif self.echo and target.dtype in LARGEST:
                 held = {session.tensors[name].dtype, given[name].dtype, FLOATS.get(self.reply_code or "")}
                 narrow = [d for d in LARGEST if d in held and d.itemsize < target.dtype.itemsize]
                 source = rounding.keep_echoes(arrays.backend, target, source, narrow)
             target[...] = source
         return []
+
+
+@lru_cache(4096)
+def _slots(rule: str, shape: tuple[int, ...]) -> tuple[tuple[str, Slot], ...]:
+    return tuple(from_key(rule).slots(shape).items())
 
 
 class Cohort(msgspec.Struct, array_like=True):
@@ -73,7 +78,7 @@ class Step(msgspec.Struct, tag="step", omit_defaults=True):
             rule = from_key(cohort.rule)
             for name in cohort.names:
                 parameter, slots = parameters[name], []
-                for slot_name, slot in rule.slots(parameter.shape).items():
+                for slot_name, slot in _slots(cohort.rule, parameter.shape):
                     array = state.get(key := state_name(slot_name, name))
                     if array is None or array.shape != slot.shape:
                         array = state[key] = arrays.backend.full(slot.shape, slot.fill, parameter.dtype)

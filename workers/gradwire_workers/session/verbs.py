@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 from gradwire import codec
@@ -87,6 +88,11 @@ def missing(name: str) -> NotFound:
     return NotFound(f"there is no session {quoted(name)}; create it with PUT /v1/sessions/NAME")
 
 
+@cache
+def _defaults(model: type[Model]) -> Model:
+    return model.parse({})
+
+
 def read_request(command: Command, body: Tensor | None, arrays: Arrays) -> Request[Any]:
     verb = VERBS[command.verb]
     fields: codec.Fields = {}
@@ -109,7 +115,8 @@ def read_request(command: Command, body: Tensor | None, arrays: Arrays) -> Reque
     if verb.fields in (Settings, requests.SetParameters):
         # What GET returned can be PUT as it is.
         fields = {name: value for name, value in fields.items() if name not in _REPLY_FIELDS}
-    parsed = verb.fields.parse(fields | command.fields, also_known=verb.tensors)
+    fields |= command.fields
+    parsed = verb.fields.parse(fields, also_known=verb.tensors) if fields else _defaults(verb.fields)
     return Request(command, parsed, Inputs(arrays.backend, tensors), arrays, time.time())
 
 
