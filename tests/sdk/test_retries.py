@@ -47,7 +47,8 @@ def gateway(upstream, script):
             sent = {
                 "lose": b"",
                 "cut": b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n%s" % (len(reply), reply[:-3]),
-                "chunk": b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n"
+                "chunk": b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n"
+                + b"Content-Type: application/vnd.safetensors\r\n\r\n"
                 + b"".join(b"%x\r\n%s\r\n" % (len(part), part) for part in (reply[:9], reply[9:], b"")),
             }
             self.wfile.write(sent[action])
