@@ -9,7 +9,7 @@ import subprocess
 import tempfile
 import time
 from collections.abc import AsyncIterator
-from contextlib import ExitStack, asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager, suppress
 from pathlib import Path
 from urllib.parse import quote
 
@@ -21,6 +21,7 @@ _log = logging.getLogger("gradwire.redis")
 _SOCKET = "redis.sock"
 _LONGEST_SOCKET_PATH = 100
 _EARLIER_REDIS_S = 60.0
+_UNCACHE_BYTES = 8 << 20
 _SETTINGS = {
     "port": "0",
     "unixsocket": _SOCKET,
@@ -33,7 +34,7 @@ _SETTINGS = {
     # Gradients do not compress, and each blob has a checksum of its own.
     "rdbcompression": "no",
     # By default Redis would rewrite its file every few steps of a large session.
-    "auto-aof-rewrite-min-size": "512mb",
+    "auto-aof-rewrite-min-size": "1gb",
     "auto-aof-rewrite-percentage": "700",
 }
 
@@ -101,6 +102,8 @@ async def run(data_folder: Path, persistent: bool) -> AsyncIterator[str]:
             await asyncio.sleep(0.005)
         supervisor = asyncio.create_task(_supervise(running, arguments, folder, lock))
         stack.callback(supervisor.cancel)
+        if persistent and hasattr(os, "posix_fadvise"):
+            stack.callback(asyncio.create_task(_uncache(folder / "appendonlydir")).cancel)
         yield f"unix://{quote(os.fsencode(_reachable(folder, stack) / _SOCKET))}"
 
 
@@ -138,6 +141,20 @@ def _reachable(folder: Path, stack: ExitStack) -> Path:
     link = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="gradwire-", dir="/tmp"))) / "redis"
     link.symlink_to(folder)
     return link
+
+
+async def _uncache(folder: Path) -> None:
+    """Keeps the append-only file out of the page cache. Writing into recycled pages is a third faster."""
+    sizes: dict[Path, int] = {}
+    while True:
+        await asyncio.sleep(0.1)
+        with suppress(OSError):  # a rewrite removes files at any time
+            sizes = {path: sizes.get(path) or path.stat().st_size for path in folder.glob("*.aof")}
+            for path, dropped in sizes.items():
+                if (size := path.stat().st_size) > dropped + _UNCACHE_BYTES:
+                    sizes[path] = size
+                    with path.open("rb") as file:
+                        await asyncio.to_thread(os.posix_fadvise, file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 async def _supervise(running: list[_Redis], arguments: list[str], folder: Path, lock: int) -> None:

@@ -9,6 +9,9 @@ from typing import TypeVar, TypeVarTuple
 
 from gradwire_workers.backends import Backend, Update
 from gradwire_workers.batcher import Batcher
+from gradwire_workers.engine.turns import Turns
+from gradwire_workers.session.arrays import Pending
+from gradwire_workers.session.entry import require_finite
 
 T = TypeVar("T")
 A = TypeVarTuple("A")
@@ -23,8 +26,8 @@ class Spoiled(Exception):
 
 
 class Compute:
-    def __init__(self, backend: Backend) -> None:
-        self.backend = backend
+    def __init__(self, backend: Backend, turns: Turns) -> None:
+        self.backend, self._turns = backend, turns
         self.counts: Counter[str] = Counter()
         # Apart, so that a small session's replay never queues behind large updates.
         self._heavy, self._light = (ThreadPoolExecutor(4, f"gradwire-{kind}") for kind in ("heavy", "light"))
@@ -36,16 +39,19 @@ class Compute:
             return self._on_device(work, *arguments)
         return await self.in_thread(weight_bytes, work, *arguments)
 
-    async def run(self, weight_bytes: int, updates: Sequence[Update]) -> list[bool]:
-        """Runs one session's updates, and tells of each whether its result is finite."""
-        if (
-            weight_bytes <= _LIGHT_BYTES
-            and time.monotonic() > self._wary_until
-            and self.backend.ready(updates)
-        ):
-            return await self._launches.submit(updates)
-        self.counts.update(batches=1, batched_writes=1)
-        return await self.in_thread(weight_bytes, self.backend.run, updates)
+    async def apply(self, weight_bytes: int, begin: Callable[[], Pending], end: Callable[[Pending], T]) -> T:
+        """Runs the updates that `begin` leaves and, if their results are finite, `end`."""
+        if weight_bytes > _LIGHT_BYTES:
+            return await self.in_thread(weight_bytes, lambda: end(self._run_alone(begin())))
+        pending = self._on_device(begin)
+        updates = [update for _, update in pending]
+        if not self.backend.ready(updates):
+            await self.in_thread(weight_bytes, self._run_alone, pending)
+        elif updates and self._turns.sessions > 1 and time.monotonic() > self._wary_until:
+            require_finite(pending, await self._launches.submit(updates))
+        else:
+            self._on_device(self._run_alone, pending)
+        return self._on_device(end, pending)
 
     def close(self) -> None:
         for threads in (self._heavy, self._light):
@@ -58,6 +64,13 @@ class Compute:
     async def in_thread(self, weight_bytes: int, work: Callable[[*A], T], *arguments: *A) -> T:
         threads = self._light if weight_bytes <= _LIGHT_BYTES else self._heavy
         return await asyncio.wrap_future(threads.submit(lambda: self._on_device(work, *arguments)))
+
+    def _run_alone(self, pending: Pending) -> Pending:
+        if pending:
+            self.counts["batches"] += 1
+            self.counts["batched_writes"] += 1
+            require_finite(pending, self.backend.run([update for _, update in pending]))
+        return pending
 
     async def _launch(self, sessions: list[Sequence[Update]]) -> list[list[bool]]:
         self.counts["batches"] += 1

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import time
+from functools import partial
 from typing import Any
 
 from gradwire.dtypes import Tensor
@@ -12,10 +13,10 @@ from gradwire_workers.engine.compute import Compute
 from gradwire_workers.engine.resident import Resident, log_cost
 from gradwire_workers.engine.snapshots import Snapshots
 from gradwire_workers.session import lifecycle
-from gradwire_workers.session.arrays import Arrays
+from gradwire_workers.session.arrays import Arrays, Pending
 from gradwire_workers.session.command import Command, Reply
 from gradwire_workers.session.decision import Decision, Request
-from gradwire_workers.session.entry import Entry, evolve, reproducible, require_finite, results
+from gradwire_workers.session.entry import Entry, evolve, reproducible, results
 from gradwire_workers.session.state import Session
 from gradwire_workers.session.verbs import VERBS, answer, decide
 from gradwire_workers.store import index, journal, keys
@@ -65,8 +66,12 @@ class Writer:
         await self._make_room(name, resident, footprint, size, reshaped)
         decided = time.perf_counter()
 
-        resident.dirty, weight = True, size + footprint
-        entry, logged, reply = await self._apply(resident, request, decision, weight)
+        resident.dirty = True
+        entry, logged, reply = await compute.apply(
+            size + footprint,
+            partial(evolve, session, decision.effects, resident.arrays, decision.derived or request.inputs),
+            partial(_conclude, resident.session, request, decision),
+        )
         applied = time.perf_counter()
 
         own = None if logged is None else Payload(self._link, name, logged)
@@ -80,7 +85,7 @@ class Writer:
         cost = log_cost(write.payload.blob if write.payload else None, footprint)
         resident.advance(session, write, footprint, cost)
         self._cache.keep(name, resident)
-        if resident.snapshot_due(cost):
+        if resident.snapshot_due(cost, len(self._cache.residents)):
             self._snapshots.request(name, resident)
         seconds = self.seconds
         seconds["decide"] += decided - started
@@ -113,25 +118,6 @@ class Writer:
         await self._snapshots.take(name, resident)
         if resident.installing:
             await asyncio.shield(resident.installing)
-
-    async def _apply(
-        self, resident: Resident, request: Request[Any], decision: Decision, weight: int
-    ) -> tuple[Entry, Tensor | None, Reply]:
-        """Changes the arrays. Returns the entry, its body if that is not the request's, and the reply."""
-        compute, session, effects = self._compute, decision.session, decision.effects
-        inputs = decision.derived or request.inputs
-        pending = await compute.call(weight, evolve, session, effects, resident.arrays, inputs)
-        if pending:
-            require_finite(pending, await compute.run(weight, [update for _, update in pending]))
-        field, logged = VERBS[request.command.verb].untagged, None
-        if not reproducible(effects):
-            effects, logged = await compute.call(weight, results, effects, resident.arrays, inputs, pending)
-            field = "parameters"
-        elif effects and (decision.derived or inputs.altered):
-            logged = await compute.call(weight, inputs.pack)
-        # Before the commit, because a reply that cannot be made must refuse the write.
-        reply = await compute.call(weight, answer, session, request, decision.outcome)
-        return Entry.between(resident.session, session, effects, field), logged, reply
 
     def _record(
         self, resident: Resident, request: Request[Any], decision: Decision, entry: Entry, digest: int
@@ -180,3 +166,18 @@ class Writer:
             await index.add(link, name, decision.session.id)  # it took so long that a sweep may have passed
         if replaced:
             self._snapshots.tasks.start(index.remove(link, name, replaced.session.id))
+
+
+def _conclude(
+    before: Session, request: Request[Any], decision: Decision, pending: Pending
+) -> tuple[Entry, Tensor | None, Reply]:
+    """The entry for a write that has been applied, its body if that is not the request's, and the reply."""
+    inputs, effects = decision.derived or request.inputs, decision.effects
+    field, logged = VERBS[request.command.verb].untagged, None
+    if not reproducible(effects):
+        (effects, logged), field = results(effects, request.arrays, inputs, pending), "parameters"
+    elif effects and (decision.derived or inputs.altered):
+        logged = inputs.pack()
+    # Before the commit, because a reply that cannot be made must refuse the write.
+    reply = answer(decision.session, request, decision.outcome)
+    return Entry.between(before, decision.session, effects, field), logged, reply

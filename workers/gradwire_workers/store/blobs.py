@@ -18,7 +18,7 @@ from gradwire_workers.store.script import Call, Script
 CHUNK_BYTES = (1 << 20) - 64
 INLINE_BYTES = 32 << 10
 STAGED_TTL_S = 300
-_CHUNKS_A_TRIP = 8
+_CHUNKS_A_TRIP = 4
 
 # Only chunks that still expire: a commit may have adopted them even though its reply never came.
 _DISCARD = Script(
@@ -144,7 +144,8 @@ class Payload:
                 self._renewed_at = time.monotonic()
                 earlier = (keys.chunk(self._prefix, self._id, i) for i in range(self._staged // CHUNK_BYTES))
                 calls += [(b"EXPIRE", key, STAGED_TTL_S, b"XX") for key in earlier]
-            await self._link.transfer(self._prefix, *calls)
+            # As one transaction they cost Redis one fsync, not one each.
+            await self._link.transfer(self._prefix, (b"MULTI",), *calls, (b"EXEC",))
             self._staged = end
         self._staging = None  # after a failure it stays, for `remainder` to raise
 

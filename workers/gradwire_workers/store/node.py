@@ -2,6 +2,7 @@
 
 import asyncio
 import secrets
+import socket
 import time
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
@@ -9,7 +10,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import hiredis
-from redis.asyncio.connection import AbstractConnection, Connection
+from redis.asyncio.connection import AbstractConnection, Connection, UnixDomainSocketConnection
 from redis.exceptions import RedisError, ResponseError
 
 from gradwire_workers.batcher import Batcher
@@ -40,6 +41,15 @@ def _pack(connection: AbstractConnection, calls: Sequence[Call]) -> list[bytes]:
         else:
             packed.append(hiredis.pack_command(call))
     return packed
+
+
+class _RoomyUnixConnection(UnixDomainSocketConnection):
+    """Unlike TCP's, a Unix socket's buffer does not grow, and Redis would get a chunk in five instalments."""
+
+    async def _connect(self) -> None:
+        await super()._connect()  # type: ignore[no-untyped-call]
+        assert self._writer
+        self._writer.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4 << 20)
 
 
 class Quorum(NamedTuple):
@@ -75,6 +85,8 @@ class Node:
         self.reign = ""  # its replication id, when it was last seen as a master
         self._options = {**options, **({"host": endpoint[0], "port": endpoint[1]} if endpoint[0] else {})}
         self._kind: type[AbstractConnection] = self._options.pop("connection_class", Connection)
+        if self._kind is UnixDomainSocketConnection:
+            self._kind = _RoomyUnixConnection
         self._idle: list[AbstractConnection] = []
         self._slots = asyncio.Semaphore(_MOST_CONNECTIONS)
         self._subscribers = asyncio.Semaphore(_MOST_CONNECTIONS)
