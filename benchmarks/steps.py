@@ -12,7 +12,7 @@ from benchmarks.timing import report, timed
 from tests.support.processes import Server
 
 # Enough steps for several snapshots, and for Redis to rewrite its file.
-_LEAST_STEPS = 90
+_LEAST_STEPS = {"disk": 80, "memory": 30}
 _SECONDS = 8.0
 
 
@@ -34,13 +34,13 @@ def peak_memory(*processes):
         watcher.join()
 
 
-def ours(size, *flags):
+def ours(size, durability):
     """The timing, and a line on memory."""
-    gradients = models.tensors(size)
+    gradients, flags = models.tensors(size), ("--durability", durability)
     with tempfile.TemporaryDirectory() as folder, Server(folder, *flags) as server, server.client() as client:
         session = client.create("bench", optimizer={"name": "adam"}, parameters=gradients)
         with peak_memory(psutil.Process(server.process.pid), server.redis_process()) as peaks:
-            timing = timed(lambda: session.step(gradients), _SECONDS, _LEAST_STEPS, warm_s=3)
+            timing = timed(lambda: session.step(gradients), _SECONDS, _LEAST_STEPS[durability], warm_s=3)
         state, rewrites = session.status()["state_bytes"], server.redis().info("persistence")["aof_rewrites"]
         session.delete()
     served, redis = (f"{peak / 1e6:.0f} MB" for peak in peaks)
@@ -59,8 +59,8 @@ def main():
     for durability in arguments.durability:
         durable = durability == "disk"
         for size in arguments.sizes:
-            timing, memory = ours(size, "--durability", durability)
-            theirs = rival.measure(size, durable, seconds=_SECONDS, least=15)
+            timing, memory = ours(size, durability)
+            theirs = rival.measure(size, durable, seconds=_SECONDS, least=10)
             against = "torch RPC, saving" if durable else "torch RPC"
             report(f"SDK step, {durability}", size, timing, theirs, against, 2.0 if durable else 1.0)
             print(memory, flush=True)

@@ -120,6 +120,7 @@ class Worker(BaseModel):
     queue_depth: int
     batch_size: float = Field(description="The mean number of writes in a launch.")
     heartbeat_age_s: float
+    draining: bool = Field(description="It is shutting down, and takes no new work.")
 
 
 class Workers(BaseModel):
