@@ -55,10 +55,10 @@ def test_a_group_follows_changes_to_what_it_does_not_set(client, name):
     ones = dict.fromkeys(("w", "fast", "up"), 1)
     session.configure(optimizer={"lr": 2})
     assert session.step(ones) == {"w": -2, "fast": -4, "up": 2}
-    assert session.step(ones, optimizer={"lr": 8}) == {"w": -10, "fast": -8, "up": 10}
+    assert session.step(ones, optimizer={"lr": 8}) == {"w": -10, "fast": -12, "up": 10}
     assert session.step(ones, groups=[{"match": ["f*"], "optimizer": {"lr": 0}}]) == {
         "w": -12,
-        "fast": -8,
+        "fast": -12,
         "up": 12,
     }
     with pytest.raises(gradwire.Invalid, match="'w' has state"):
@@ -148,3 +148,34 @@ def test_history_holds_each_version_with_its_metrics(client, name):
     assert session.history(after=0, limit=2) == history[1:3]
     with pytest.raises(gradwire.Invalid, match="only at version 3"):
         session.report({"accuracy": 1}, version=4)
+
+
+def test_another_patience_keeps_a_plateaus_reductions(client, name):
+    schedule = {"name": "plateau", "metric": "loss", "rate": 0.5, "patience": 0}
+    session = client.create(name, optimizer=SGD, schedule=schedule, parameters={"w": 0})
+    for _ in range(3):
+        session.step({"w": 1}, metrics={"loss": 1})
+    session.configure(schedule=schedule | {"patience": 5})
+    assert session.step({"w": 1}).info["lr"] == 0.25
+    assert session.fork(f"{name}-adam", optimizer={"name": "adam", "lr": 1}).step({"w": 1}).info["lr"] == 1
+
+
+def test_a_tensor_and_the_group_that_it_needs_come_in_one_write(client, http, name):
+    session = client.create(name, optimizer={"name": "muon"}, parameters={"m": np.eye(2)})
+    session.step({"m": np.eye(2)})
+    body = {"parameters": {"b": [0]}, "add": True, "groups": [{"match": ["b"], "optimizer": SGD}]}
+    http.put(f"/v1/sessions/{name}/parameters", json=body).raise_for_status()
+    assert session.step({"b": [2]}) == {"b": [-2]}
+
+
+def test_the_reported_settings_agree_with_their_session(client, name):
+    groups = [{"match": ["b"], "optimizer": {"weight_decay": 0}}]
+    status = client.create(name, optimizer={"name": "adamw"}, groups=groups, parameters={"b": 0}).status()
+    assert client.create(name, if_exists="keep", **status["settings"]).status()["id"] == status["id"]
+
+
+def test_changing_the_noise_keeps_the_rest_of_the_privacy_settings(client, name):
+    privacy = {"clip_norm": 1, "noise_multiplier": 1, "delta": 1e-9}
+    session = client.create(name, federation={"quorum": 2, "privacy": privacy}, parameters={"w": 0})
+    status = session.configure(federation={"privacy": {"clip_norm": 1, "noise_multiplier": 2}})
+    assert status["settings"]["federation"]["privacy"] == privacy | {"noise_multiplier": 2}

@@ -217,3 +217,23 @@ def test_the_list_pages_and_searches(http, name):
         listed += [session["name"] for session in page["sessions"]]
         query["after"] = page["next"]
     assert listed == names
+
+
+def test_a_late_repeat_does_not_undo_a_later_replacement(http, url):
+    def replace(key):
+        body = {**SGD, "parameters": {"w": [0]}}
+        return http.put(f"{url}?if_exists=replace", json=body, headers={"Idempotency-Key": key})
+
+    def send(**headers):
+        return http.post(f"{url}/step", json={"gradients": {"w": [1]}}, headers=headers)
+
+    own, sequenced = {"Idempotency-Key": "step-1"}, {"Idempotency-Key": "k", "Idempotency-Sequence": "1"}
+    assert [replace("first").status_code, send(**own).status_code, send(**sequenced).status_code] == [
+        201,
+        200,
+        200,
+    ]
+    replace("second")
+    assert (send(**own).json()["version"], send(**sequenced).status_code) == (1, 409)
+    assert replace("first").json()["replayed"]
+    assert http.get(f"{url}/parameters").json() == {"version": 1, "step": 1, "parameters": {"w": [-1]}}

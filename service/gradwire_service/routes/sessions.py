@@ -65,7 +65,7 @@ async def get_session(request: Request) -> Response:
 async def configure_session(request: Request) -> Response:
     """Change settings
 
-    `optimizer` is merged into the present one; any other setting that is given is replaced.
+    `optimizer` and `federation` are merged into the present ones; any other setting that is given is replaced.
     """
     return await commands.run(request, "configure")
 

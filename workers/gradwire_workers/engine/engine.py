@@ -173,7 +173,7 @@ class Engine:
                 await self._settle(name, resident)
             except (HeadMoved, Spoiled, Error, MemoryError):
                 resident.dirty = True  # the write itself stands, and the next command settles the rest
-            if reply.body is None:
+            if reply.body is None and "round" not in reply.fields:  # a status describes its own version
                 reply.fields["version"], reply.fields["step"] = (
                     resident.session.version,
                     resident.session.step,
@@ -187,6 +187,8 @@ class Engine:
             raise Conflict(f"this Idempotency-Key has moved on to sequence {receipt.sequence}")
         if digest != receipt.digest:
             raise KeyReused("this Idempotency-Key was used with another request; give each write its own")
+        if receipt.outcome.get("replaced") and not verbs.VERBS[command.verb].creates:
+            raise Conflict(f"this write was applied, and session {quoted(command.session)} was then replaced")
         await journal.confirm(self._link, command.session, resident.head)
         self._compute.counts["repeats"] += 1
         reply = await self._read(resident, command, payload, {**receipt.outcome, "replayed": True})

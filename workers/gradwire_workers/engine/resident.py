@@ -4,6 +4,8 @@ import asyncio
 from collections import OrderedDict
 from dataclasses import dataclass, field
 
+from msgspec.structs import replace
+
 from gradwire_workers.session.arrays import Arrays
 from gradwire_workers.session.state import Session
 from gradwire_workers.store.blobs import Blob
@@ -40,11 +42,24 @@ class Resident:
         """Takes note of a committed write."""
         self.session, self.head, self.position = session, write.head, write.position
         self.footprint, self.log_bytes, self.dirty = footprint, self.log_bytes + log_bytes, False
+        self.receipts.update(write.inherited)
         for key in write.forget:
             del self.receipts[key]
         if write.key:
             self.receipts[write.key] = write.receipt
             self.receipts.move_to_end(write.key)
+
+    def lasting_receipts(self) -> dict[str, Receipt]:
+        """Those that outlive a replacement: of creations, and of keys with a sequence.
+
+        Not the rest, since a script that starts afresh uses keys such as "step-1" again.
+        """
+        recent = list(self.receipts.items())[-_RECEIPTS_KEPT:]
+        return {
+            key: replace(receipt, outcome={**receipt.outcome, "replaced": True})
+            for key, receipt in recent
+            if receipt.sequence or receipt.status == 201
+        }
 
     def expired_receipts(self, now: float, keep: str) -> list[str]:
         expired: list[str] = []

@@ -78,6 +78,8 @@ class Writer:
         write = self._record(resident, request, decision, entry, digest)
         write.base, write.ticket = old.head if old else "", ticket
         write.payload = (own or payload) if entry.effects else None
+        if old and fresh:
+            write.inherited = old.lasting_receipts()
         if reshaped:
             write.fields["summary"] = json.dumps(lifecycle.summary(session))
         await self._commit(name, write, decision, own, replaced=old if fresh else None)

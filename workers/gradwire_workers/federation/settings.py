@@ -130,6 +130,8 @@ class Federation(Model):
     def merged(self, changes: Self) -> Self:
         """These settings with those that `changes` gives. Of another mode's, only what applies is kept."""
         given = {name: getattr(changes, name) for name in changes.model_fields_set}
+        if self.privacy and (private := given.get("privacy")):
+            given["privacy"] = self.privacy.model_copy(update=private.model_dump(exclude_unset=True))
         mode = given.get("mode", self.mode)
         dropped = _MODES[self.mode].keys() - _MODES[mode].keys() - {"privacy"}
         return self.model_copy(update=dict.fromkeys(dropped) | given)

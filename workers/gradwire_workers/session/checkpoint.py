@@ -117,7 +117,8 @@ def _fork(decision: Decision, request: Request[Checkpoint], policy: Policy) -> N
         return
     progress = {name: session.progress[name] for name in session.progress.keys() - moved}
     # With no state left, counting starts again: some presets take their bias correction from this count.
-    decision.session = replace(decision.session, progress=progress, step=session.step if progress else 0)
+    restart: dict[str, Any] = {} if progress else {"step": 0, "schedule_memory": {}}
+    decision.session = replace(decision.session, progress=progress, **restart)
     state = request.inputs["state"]
     for key in [key for key in state if key.partition("/")[2] not in progress]:
         del state[key]

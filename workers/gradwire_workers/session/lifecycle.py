@@ -1,5 +1,6 @@
 """Creating, describing and reconfiguring a session."""
 
+import json
 import math
 import secrets
 from typing import Any
@@ -22,7 +23,9 @@ from gradwire_workers.session.state import Session
 def begin(policy: Policy, now: float) -> Session:
     """An empty session. Its id starts with the time, by which the index knows an abandoned creation."""
     session_id = f"{int(now):09x}{secrets.token_hex(8)}"
-    return Session(session_id, now, policy.text, xxhash.xxh3_128_hexdigest(policy.text.encode()))
+    return Session(
+        session_id, now, policy.text, xxhash.xxh3_128_hexdigest(json.dumps(policy.shown()).encode())
+    )
 
 
 def settle_name(existing: Session | None, request: Request[Any], created: Decision) -> Decision:
@@ -36,11 +39,8 @@ def settle_name(existing: Session | None, request: Request[Any], created: Decisi
             "or if_exists=replace to start afresh",
             version=existing.version,
         )
-    if new.origin != existing.origin and new.settings != existing.settings:
-        theirs, ours = existing.policy.settings, new.policy.settings
-        differing = [
-            field for field in Settings.model_fields if getattr(theirs, field) != getattr(ours, field)
-        ]
+    theirs, ours = existing.policy.shown(), new.policy.shown()
+    if new.origin != existing.origin and (differing := [key for key in ours if theirs[key] != ours[key]]):
         raise AlreadyExists(f"session {name} exists with other settings for {', '.join(differing)}")
     for tensor, info in new.tensors.items():
         kept = existing.tensors.get(tensor)
@@ -62,7 +62,7 @@ def create(existing: Session | None, request: Request[Settings]) -> Decision:
 def reconfigured(session: Session, policy: Policy) -> tuple[Session, list[str]]:
     """The session under another policy, and the tensors whose state no longer suits their rule."""
     before, after = session.policy, replace(session, settings=policy.text)
-    if policy.settings.schedule != before.settings.schedule:
+    if _watched(policy) != _watched(before):
         after = replace(after, schedule_memory={})
     if policy.settings.groups or before.settings.groups or _kind(policy.rules[0]) != _kind(before.rules[0]):
         after = parameters.regroup(after, session.tensors)
@@ -72,17 +72,37 @@ def reconfigured(session: Session, policy: Policy) -> tuple[Session, list[str]]:
     ]
 
 
+def _watched(policy: Policy) -> list[Any]:
+    """What a schedule's memory is about. Another patience, say, leaves a plateau's reductions in force."""
+    return [(policy.settings.schedule or {}).get(key) for key in ("name", "metric", "mode")]
+
+
 def _kind(rule: Rule) -> tuple[str, str | None]:
     return rule.name, rule.settings().get("preset")
 
 
-def configure(session: Session, request: Request[Changes]) -> Decision:
-    after, moved = reconfigured(session, session.policy.changed(request.fields))
+def _keeping_state(session: Session, policy: Policy) -> Session:
+    after, moved = reconfigured(session, policy)
     if moved:
         raise Invalid(
             f"groups: tensor {quoted(moved[0])} has state, so its rule cannot change; fork the session"
         )
+    return after
+
+
+def configure(session: Session, request: Request[Changes]) -> Decision:
+    after = _keeping_state(session, session.policy.changed(request.fields))
     return rounds.reconfigure(session, after, request.now)
+
+
+def set_parameters(session: Session, request: Request[requests.SetParameters]) -> Decision:
+    """A new tensor and its group may each need the other, so they can come in one write."""
+    if request.fields.groups is None:
+        return parameters.set_parameters(session, request)
+    policy = session.policy.changed(Changes(groups=request.fields.groups))
+    decision = parameters.set_parameters(replace(session, settings=policy.text), request)
+    decision.session = _keeping_state(replace(decision.session, settings=session.settings), policy)
+    return decision
 
 
 def report(session: Session, request: Request[requests.Report]) -> Decision:
@@ -107,10 +127,6 @@ def summary(session: Session) -> dict[str, Any]:
 
 
 def status(session: Session, request: Request[Any], fields: dict[str, Any]) -> Reply:
-    policy = session.policy
-    settings = policy.settings.model_dump(mode="json")
-    for group, rule in zip(settings["groups"], policy.rules[1:], strict=True):
-        group["optimizer"] = rule.settings()
     tensors = {
         name: {
             "dtype": info.dtype.name,
@@ -123,7 +139,7 @@ def status(session: Session, request: Request[Any], fields: dict[str, Any]) -> R
     described = {
         "name": request.command.session,
         **summary(session),
-        "settings": settings,
+        "settings": session.policy.shown(),
         "tensors": tensors,
         **rounds.describe(session),
     }

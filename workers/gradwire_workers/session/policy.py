@@ -81,6 +81,13 @@ class Policy:
         self.is_buffer = matcher_of(tuple(settings.buffers))
         self._matchers = [Matcher(group.match) for group in self._groups]
 
+    def shown(self) -> dict[str, Any]:
+        """The settings in force, with what each group inherits filled in."""
+        settings = self.settings.model_dump(mode="json")
+        for group, rule in zip(settings["groups"], self.rules[1:], strict=True):
+            group["optimizer"] = rule.settings()
+        return settings
+
     def group_of(self, name: str) -> int:
         return next((index for index, matches in enumerate(self._matchers, 1) if matches(name)), 0)
 
@@ -110,6 +117,8 @@ class Policy:
         if optimizer and self._inherits[group]:
             own = self._groups[group - 1].optimizer if group else {}
             overrides = {key: value for key, value in optimizer.items() if key not in own}
+        if "lr" in optimizer:
+            overrides["lr"] = optimizer["lr"]
         if extra:
             overrides |= extra.optimizer
         if overrides:

@@ -22,6 +22,7 @@ Metrics = Annotated[
     Field(max_length=100, description="Numbers to keep in the history, such as the loss."),
 ]
 BaseVersion = Annotated[Count | None, Field(description="The version that the request was computed from.")]
+SessionId = Annotated[str | None, Field(description="The request is stale if the session has another `id`.")]
 ReplyDType = Annotated[FloatName | None, Field(description="The dtype of the reply's float tensors.")]
 
 
@@ -38,18 +39,31 @@ class Step(Model):
     groups: list[Group] = Field([], description="Hyperparameters of some tensors, for this step only.")
     metrics: Metrics = {}
     base_version: BaseVersion = None
-    session_id: str | None = Field(None, description="The step is stale if the session has another `id`.")
-    dtype: ReplyDType = None
+    session_id: SessionId = None
+    dtype: SessionId = Annotated[
+        str | None, Field(description="The request is stale if the session has another `id`.")
+    ]
+
+
+ReplyDType = None
 
 
 class SetParameters(Model):
     add: bool = Field(False, description="Whether names that the session lacks may be added.")
+    groups: list[Group] | None = Field(
+        None, description="Replace the session's, as for a tensor being added."
+    )
     base_version: BaseVersion = None
 
 
 class Read(Model):
     names: list[str] | None = Field(None, description="Tensors to return whole.")
-    dtype: ReplyDType = None
+    dtype: SessionId = Annotated[
+        str | None, Field(description="The request is stale if the session has another `id`.")
+    ]
+
+
+ReplyDType = None
 
 
 class Report(Model):
@@ -60,6 +74,7 @@ class Report(Model):
 class Contribution(Model):
     client: ClientName | None = Field(None, description="Required, unless a participant's token names it.")
     base_version: BaseVersion = None
+    session_id: SessionId = None
     weight: float = Field(1.0, gt=0, description="Its share in a mean, such as its number of examples.")
     metrics: Metrics = {}
     block_size: int = Field(

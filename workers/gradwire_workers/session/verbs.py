@@ -64,7 +64,7 @@ VERBS = {
         needs_arrays=False,
     ),
     "configure": Verb(Changes, (), lifecycle.configure, lifecycle.status),
-    "set_parameters": Verb(requests.SetParameters, ("parameters",), parameters.set_parameters),
+    "set_parameters": Verb(requests.SetParameters, ("parameters",), lifecycle.set_parameters),
     "report": Verb(requests.Report, (), lifecycle.report),
     "contribute": Verb(
         requests.Contribution, (*terms.FIELDS, "scales"), contribution.decide, contribution.reply

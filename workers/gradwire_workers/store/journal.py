@@ -1,6 +1,6 @@
 """Reads and writes one session's snapshot and log."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import msgspec
@@ -69,6 +69,7 @@ class Write:
     base: str = ""
     payload: Payload | None = None
     ticket: Ticket | None = None
+    inherited: dict[str, Receipt] = field(default_factory=dict)  # from the session that this one replaces
 
 
 def damaged(name: str, what: object) -> Damaged:
@@ -140,7 +141,10 @@ async def commit(link: Link, name: str, write: Write) -> None:
     if write.history:
         header["history"] = write.history["version"]
     record = Record(write.entry, payload.blob if payload else None).dump(write.head)
-    call = scripts.COMMIT(prefix, encode(header), record, encode(write.receipt), encode(write.history))
+    inherited = [part for key, receipt in write.inherited.items() for part in (key, encode(receipt))]
+    call = scripts.COMMIT(
+        prefix, encode(header), record, encode(write.receipt), encode(write.history), *inherited
+    )
     await _judge(link, prefix, call, payload)
 
 

@@ -35,7 +35,7 @@ end
 local w = cmsgpack.unpack(ARGV[1])
 """
 
-# ARGV: the write, its record, its receipt, its history record.
+# ARGV: the write, its record, its receipt, its history record, then any inherited keys and receipts.
 COMMIT = Script(
     _BLOBS
     + f"""
@@ -48,6 +48,7 @@ if w.position == 1 then drop_session() end
 redis.call('RPUSH', LOG, ARGV[2])
 adopt(w)
 redis.call('HSET', HEAD, 'head', w.head, 'position', w.position, unpack(w.fields))
+if ARGV[5] then redis.call('HSET', RECEIPTS, unpack(ARGV, 5)) end
 if w.key then redis.call('HSET', RECEIPTS, w.key, ARGV[3]) end
 if w.forget then redis.call('HDEL', RECEIPTS, unpack(w.forget)) end
 if w.history then
