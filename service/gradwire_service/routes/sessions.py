@@ -65,7 +65,7 @@ async def get_session(request: Request) -> Response:
 async def configure_session(request: Request) -> Response:
     """Change settings
 
-    `optimizer` and `federation` are merged into the present ones; any other setting that is given is replaced.
+    `optimizer` and `federation` are merged into the present ones; any other setting is replaced.
     """
     return await commands.run(request, "configure")
 

@@ -40,12 +40,7 @@ class Step(Model):
     metrics: Metrics = {}
     base_version: BaseVersion = None
     session_id: SessionId = None
-    dtype: SessionId = Annotated[
-        str | None, Field(description="The request is stale if the session has another `id`.")
-    ]
-
-
-ReplyDType = None
+    dtype: ReplyDType = None
 
 
 class SetParameters(Model):
@@ -58,12 +53,7 @@ class SetParameters(Model):
 
 class Read(Model):
     names: list[str] | None = Field(None, description="Tensors to return whole.")
-    dtype: SessionId = Annotated[
-        str | None, Field(description="The request is stale if the session has another `id`.")
-    ]
-
-
-ReplyDType = None
+    dtype: ReplyDType = None
 
 
 class Report(Model):
