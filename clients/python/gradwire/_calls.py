@@ -99,18 +99,22 @@ class SessionCalls:
         parameters: Tensors | FilePath,
         *,
         add: bool = False,
+        groups: Sequence[Mapping[str, Any]] | None = None,
         base_version: int | None = None,
         key: str | None = None,
         progress: Progress | None = None,
     ) -> Plan[int]:
         """Sets tensors, from a mapping or a safetensors file, and returns the new version.
 
-        The optimizer's state stays. New names need `add`.
+        The optimizer's state stays. New names need `add`. Beside a mapping, `groups` replace the
+        session's in the same write.
         """
         if isinstance(parameters, str | os.PathLike):
+            if groups is not None:
+                raise Invalid("groups go with a mapping of tensors, and not with a file")
             request = File(parameters, progress).body()
         else:
-            request = body({}, parameters)
+            request = body({"groups": groups}, parameters)
         query = {"add": "true" if add else None, "base_version": base_version}
         return int((yield from self._json("PUT", "/parameters", request, query=query, key=key))["version"])
 
@@ -131,6 +135,7 @@ class SessionCalls:
         block_size: int | None = None,
         client: str | None = None,
         base_version: int | None = None,
+        session_id: str | None = None,
         weight: float | None = None,
         metrics: Mapping[str, Any] | None = None,
         key: str | None = None,
@@ -139,9 +144,10 @@ class SessionCalls:
 
         Beside the last two, `buffers` go as values, and `scales` make int8 ones floats again. The result has
         the `version`, with `received` and `quorum` in its `info`; in elastic mode it holds tensors too.
+        With the `session_id` from the status, a session that has been replaced since raises `Stale`.
         """
         fields: Json = {"client": client, "base_version": base_version, "weight": weight}
-        fields |= {"metrics": metrics, "block_size": block_size}
+        fields |= {"metrics": metrics, "block_size": block_size, "session_id": session_id}
         request = body(fields, parameters, deltas=deltas, gradients=gradients, buffers=buffers, scales=scales)
         return self._tensors("POST", "/updates", request, key=key)
 

@@ -41,7 +41,6 @@ class Participant:
         self.session, self.client, self.compression = session, client, compression
         self._last_version = math.inf if until_version is None else until_version
         self._timeout_s = timeout_s
-        self._chooses = False  # whether the session has been seen to have a cohort
         self.status: Json = {}
         self.errors: dict[str, Tensor] = {}
         self.own: Parameters | None = None  # in elastic mode a client goes on from its own parameters
@@ -52,27 +51,29 @@ class Participant:
         """The parameters to train from, once this client may contribute; None after the last version."""
         end, wait_s = time.monotonic() + self._timeout_s, _FIRST_POLL_S
         base, after, self.awaited = None, self.awaited, None
-        joined = after is not None
         while True:
             if after is not None:
                 base = yield from self.session._poll(after, max(0, min(wait_s, end - time.monotonic())))
                 wait_s = min(2 * wait_s, _LONGEST_POLL_S)
-            # The usual case needs no status: the round that it joined has closed, and all may join the next.
-            if base is not None and joined and not self._chooses:
-                self.status["round"]["number"] += base.version - self.status["version"]
-                self.status["version"] = base.version
-                return base if base.version < self._last_version else None
-            status = self.status = yield from self.session._status()
+            # Parameters do not show a new mode, a cohort or a replaced session, so each round asks.
+            status = yield from self.session._status()
+            if status["id"] != self.status.get("id"):
+                base, self.own, self.sat_out, self.errors = None, None, None, {}
+            if status["mode"] != "elastic":
+                self.own = None
+            self.status = status
             self._require_usable(status["mode"])
-            joined = False
-            self._chooses |= (status["round"] or {}).get("cohort") is not None
             if status["version"] >= self._last_version:
                 return None
             if self._welcome(status):
-                if self.own is not None:
+                if self.own is not None and self.own.keys() == status["tensors"].keys():
                     return self.own
                 if base is None or base.version < status["version"]:
                     base = yield from self.session._parameters()
+                if base.keys() != status["tensors"].keys():  # it changed between the two reads
+                    base = after = None
+                    continue
+                base.update(self.own or {})
                 return base if base.version < self._last_version else None
             if time.monotonic() >= end:
                 raise TimeoutError(f"client {self.client!r} had no round to join in {self._timeout_s} s")
@@ -104,6 +105,7 @@ class RoundCalls:
     def __init__(self, participant: Participant, parameters: Parameters) -> None:
         self.parameters, self.version = parameters, parameters.version
         self._participant, self._mode = participant, participant.status["mode"]
+        self._session_id = participant.status["id"]
         # A copy, because the caller may train `parameters` in place.
         as_deltas = participant.compression or self._mode == "buffered"
         tensors = participant.status["tensors"] if as_deltas else {}
@@ -120,6 +122,7 @@ class RoundCalls:
             reply = yield from participant.session._submit(
                 client=participant.client,
                 base_version=self.version,
+                session_id=self._session_id,
                 weight=weight,
                 metrics=metrics,
                 **tensors,
@@ -127,8 +130,13 @@ class RoundCalls:
         except (Stale, NotInCohort, AlreadyContributed):
             participant.sat_out = None
             return False
+        except Invalid:
+            if (yield from participant.session._status())["mode"] == self._mode:
+                raise
+            participant.sat_out = None  # it was made for a mode that the session has left
+            return False
         participant.errors, participant.sat_out = errors, None
-        participant.own = reply if self._mode == "elastic" else None
+        participant.own = reply or None  # only elastic mode answers with tensors
         participant.awaited = self.version if self._mode == "rounds" else None
         return True
 

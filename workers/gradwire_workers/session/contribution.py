@@ -1,6 +1,7 @@
 """Deciding a federated contribution: who may send what, and when."""
 
 import math
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ from msgspec.structs import replace
 
 from gradwire import codec
 from gradwire.dtypes import Tensor, is_float
-from gradwire.errors import Conflict, Forbidden, Invalid, NotFinite
+from gradwire.errors import Conflict, Forbidden, Invalid, NotFinite, Stale
 from gradwire_workers.federation.settings import Federation
 from gradwire_workers.schema import quoted
 from gradwire_workers.session import checks, immediate, parameters, requests, rounds, terms
@@ -20,6 +21,11 @@ from gradwire_workers.session.state import Participant, Session
 
 
 def decide(session: Session, request: Request[requests.Contribution]) -> Decision:
+    if request.fields.session_id not in (None, session.id):
+        raise Stale(
+            "the session was replaced by another of the same name; read its parameters again",
+            version=session.version,
+        )
     fields, inputs, federation = request.fields, request.inputs, session.federation()
     client = _client(request)
     staleness = _staleness(session, federation, fields.base_version)
@@ -60,6 +66,8 @@ def scoped(command: Command, body: Tensor) -> Command:
     client = command.client
     if client is None and codec.header_size(body) <= command.limits.header_bytes:
         client = codec.decode(body)[0].get("client")
+        with suppress(ValueError, Invalid):  # as `decide` will read it, since ["a"] is "a" too
+            client = requests.Contribution.model_validate({"client": client}).client
     return replace(command, key=f"{str(client)[:210]}\n{command.key}")
 
 

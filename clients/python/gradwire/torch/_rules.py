@@ -1,15 +1,16 @@
 """From a torch optimizer's class and groups to a session's settings."""
 
+import fnmatch
 import glob
 import inspect
-from collections.abc import Sequence
-from operator import itemgetter
+from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
+import numpy as np
 import torch
 from torch import optim
 
-from gradwire.errors import Invalid
+from gradwire.errors import Conflict, Invalid
 
 Group: TypeAlias = dict[str, Any]
 
@@ -50,48 +51,86 @@ def moves_only_rows(kind: type[optim.Optimizer], group: Group) -> bool:
 
 
 def _plain(value: Any) -> Any:
-    if isinstance(value, list | tuple):
-        return tuple(map(_plain, value))
-    return value.item() if isinstance(value, torch.Tensor) else value
+    if type(value) in (float, bool):
+        return value
+    if isinstance(value, torch.Tensor | np.ndarray | np.generic):
+        value = value.squeeze().tolist()
+    return tuple(map(_plain, value)) if isinstance(value, list | tuple) else value
+
+
+def _group(names: Iterable[str], values: Mapping[str, Any]) -> Group:
+    return {"match": list(map(glob.escape, names)), "optimizer": values}
+
+
+def stored_groups(settings: Mapping[str, Any], names: Iterable[str]) -> list[Group]:
+    """`names` in the groups that a session's `settings` put them in, with every value spelled out."""
+    rest, found = list(names), []
+    for group in settings["groups"] or ():
+        own = set(group["match"])
+        own.update(*(fnmatch.filter(rest, pattern) for pattern in own if glob.has_magic(pattern)))
+        found.append(_group(filter(own.__contains__, rest), settings["optimizer"] | group["optimizer"]))
+        rest = [name for name in rest if name not in own]
+    return [group for group in (_group(rest, settings["optimizer"]), *found) if group["match"]]
 
 
 class Hyperparameters:
-    """The groups' hyperparameters as the session holds them. `names` are each group's tensors."""
+    """The groups' hyperparameters, beside those that the session holds. `names` are each group's tensors."""
 
     def __init__(
         self, kind: type[optim.Optimizer], optimizer: optim.Optimizer, names: Sequence[Sequence[str]]
     ) -> None:
-        self._rule = {"name": kind.__name__.lower(), "preset": "torch"}
-        keys = inspect.signature(kind).parameters.keys() - _NOT_ARITHMETIC
+        self._rule, self._names = {"name": kind.__name__.lower(), "preset": "torch"}, names
+        keys, self._fixed = inspect.signature(kind).parameters.keys() - _NOT_ARITHMETIC, {}
         if kind is optim.Adagrad:  # which reads this one from its defaults, whatever a group says
             keys.remove(start := "initial_accumulator_value")
-            self._rule[start] = optimizer.defaults[start]
+            self._fixed[start] = _plain(optimizer.defaults[start])
         self._keys = sorted(keys)
-        self._read = itemgetter(*self._keys)
-        self._held = [_plain(self._read(group)) for group in optimizer.param_groups]
-        self._matches = [list(map(glob.escape, own)) for own in names]
+        self._held: list[list[tuple[list[str], dict[str, Any]]]] = []
+        self._ungrouped = False
 
-    def settings(self) -> dict[str, Any]:
+    def _values(self, group: Group) -> dict[str, Any]:
+        values = {key: _plain(group[key]) for key in self._keys} | self._fixed
+        if isinstance(lr := values["lr"], float) and -_ROUNDING < lr < 0:  # LinearLR should have reached 0
+            values["lr"] = 0.0
+        return values
+
+    def settings(self, groups: Sequence[Group]) -> dict[str, Any]:
         """The first group is the session's `optimizer`. Every other spells out all its values."""
-        first, *rest = (dict(zip(self._keys, values, strict=True)) for values in self._held)
-        groups = zip(self._matches[1:], rest, strict=True)
-        return {
-            "optimizer": self._rule | first,
-            "groups": [{"match": match, "optimizer": values} for match, values in groups if match],
-        }
+        return {"optimizer": self._rule | self._values(groups[0]), "groups": self.groups(groups, 1)}
+
+    def groups(self, groups: Sequence[Group], start: int, only: Container[str] | None = None) -> list[Group]:
+        """The `groups` setting for those from `start` on, or for `only` some of their tensors."""
+        chosen = ([name for name in own if only is None or name in only] for own in self._names[start:])
+        pairs = zip(chosen, groups[start:], strict=True)
+        return [_group(names, self._values(group)) for names, group in pairs if names]
+
+    def hold(self, settings: Mapping[str, Any]) -> None:
+        """Notes the session's `settings`. Another script may have made them, with other groups."""
+        stored = [stored_groups(settings, names) for names in self._names]
+        for values in (group["optimizer"] for groups in stored for group in groups):
+            if any(values.get(key) != ours for key, ours in self._rule.items()):
+                raise Conflict(
+                    f"the session runs {values['name']} with the preset {values.get('preset')}, "
+                    f"and not torch's {self._rule['name']}"
+                )
+        self._held = [
+            [(each["match"], {key: _plain(v) for key, v in each["optimizer"].items()}) for each in groups]
+            for groups in stored
+        ]
+        # The first part is the session's `optimizer`'s own, unless a group has each of those tensors.
+        self._ungrouped = bool(stored[0]) and stored[0][0]["optimizer"] is settings["optimizer"]
 
     def overrides(self, groups: Sequence[Group]) -> dict[str, Any]:
         """The fields that give one step the groups' present values."""
-        fields: dict[str, Any] = {}
-        for index, (group, held) in enumerate(zip(groups, self._held, strict=True)):
-            if (now := self._read(group)) == held or not self._matches[index]:
-                continue
-            values = zip(self._keys, _plain(now), held, strict=True)
-            changed = {key: new for key, new, old in values if new != old}
-            if -_ROUNDING < changed.get("lr", 0) < 0:  # where LinearLR should have reached 0
-                changed["lr"] = 0.0
-            if changed and index:
-                fields.setdefault("groups", []).append({"match": self._matches[index], "optimizer": changed})
-            elif changed:
-                fields["optimizer"] = changed
-        return fields
+        shared: dict[str, Any] = {}
+        others = []
+        for index, (group, parts) in enumerate(zip(groups, self._held, strict=True)):
+            now = self._values(group)
+            for part, (match, held) in enumerate(parts):
+                # The step's `optimizer` may reach other groups' tensors, so those restate its keys.
+                changed = {key: new for key, new in now.items() if key in shared or new != held.get(key, ...)}
+                if index == part == 0 and self._ungrouped:
+                    shared = changed
+                elif changed:
+                    others.append({"match": match, "optimizer": changed})
+        return {"optimizer": shared or None, "groups": others or None}

@@ -1,7 +1,7 @@
 """Between a torch optimizer's `state` and a session's checkpoint, whose slots carry torch's names."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, TypeAlias
 
 import torch
@@ -55,9 +55,14 @@ def write(
     masters: Mapping[str, Tensor],
     *,
     step: int,
+    recount: bool,
+    carried: tuple[Tensor, Collection[str]] | None = None,
     **fields: Any,
 ) -> Tensor:
-    """A checkpoint. It takes `step` if the state has no counts, and the `masters` that still hold."""
+    """A checkpoint, with the `masters` that still hold, and the named tensors `carried` from another.
+
+    With `recount`, the state's own counts, if it has any, stand for `step`.
+    """
     tensors, dtypes, progress, counts = {}, {}, {}, []
     for name, parameter in parameters.items():
         array = tensors[name] = to_array(parameter)
@@ -66,7 +71,7 @@ def write(
         entry = {key: value for key, value in state.get(parameter, {}).items() if value is not None}
         if not entry or not is_float(array.dtype):
             continue
-        if "step" in entry:
+        if recount and "step" in entry:
             counts.append(int(entry["step"]))
         memory = {key: float(entry.pop(key)) for key in _SCALARS if key in entry}
         if "momentum_buffer" in entry:
@@ -76,6 +81,15 @@ def write(
             if not isinstance(value, torch.Tensor):
                 raise Invalid(f"the state of {name!r} has {slot!r}, which is not a tensor")
             tensors[codec.tagged("state", f"{slot}/{name}")] = to_array(value.to_dense())
+    if carried:
+        (theirs, arrays), names = codec.decode(carried[0]), carried[1]
+        grouped = codec.by_field(arrays, "parameters")
+        tensors |= {name: grouped["parameters"][name] for name in names}
+        for key, array in grouped.get("state", {}).items():
+            if key.partition("/")[2] in names:
+                tensors[codec.tagged("state", key)] = array
+        dtypes |= {name: dtype for name, dtype in theirs["dtypes"].items() if name in names}
+        progress |= {name: each for name, each in theirs["progress"].items() if name in names}
     fields |= {"format": 1, "dtypes": dtypes, "progress": progress, "step": max(counts, default=step)}
     return codec.pack(fields, tensors)
 
@@ -86,6 +100,12 @@ def _widened(array: Tensor, master: Tensor | None) -> Tensor:
         unedited = master.astype(array.dtype) == array
         wide[unedited] = master[unedited]
     return wide
+
+
+def only(state: State, parameters: Collection[torch.Tensor], *, inside: bool = True) -> State:
+    """The entries of `parameters`, or else all the others."""
+    ids = set(map(id, parameters))
+    return defaultdict(dict, {key: entry for key, entry in state.items() if (id(key) in ids) == inside})
 
 
 def differs(state: State, other: State) -> bool:

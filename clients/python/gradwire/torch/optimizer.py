@@ -95,13 +95,16 @@ class Remote(Optimizer):
             raise
 
     def state_dict(self) -> dict[str, Any]:
-        if "state" in vars(self):
-            return super().state_dict()
-        self.state = self._link.state()
+        cached = vars(self).get("state")
+        state = self._link.state() if cached is None else cached
+        # torch's format has no place for the state of a parameter that has left the groups.
+        vars(self)["state"] = _state.only(state, [p for group in self.param_groups for p in group["params"]])
         try:
             return super().state_dict()
         finally:
-            self._forget()
+            vars(self)["state"] = cached
+            if cached is None:
+                self._forget()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         before, hooked = self.param_groups, []
