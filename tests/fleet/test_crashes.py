@@ -10,7 +10,7 @@ import pytest
 from gradwire_workers.store import keys
 from tests.support.processes import GRADWIRE, Server, environment, eventually
 
-SIZE, STEPS = 40_000, 15  # a snapshot is due about every ten steps
+SIZE, STEPS = 40_000, 15  # in a small worker, a snapshot is due about every ten steps
 
 
 def gradient(step):
@@ -40,7 +40,7 @@ def kill_both(server):
 
 def test_adam_goes_on_bit_for_bit(tmp_path):
     faults = [kill_server, kill_redis, kill_both]
-    with Server(tmp_path) as server, server.client() as client:
+    with Server(tmp_path, "--memory", "8MB") as server, server.client() as client:
         broken, unbroken = (
             client.create(name, optimizer={"name": "adam", "lr": 0.01}, parameters=gradient(1000))
             for name in ("broken", "unbroken")

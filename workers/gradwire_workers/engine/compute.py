@@ -9,7 +9,6 @@ from typing import TypeVar, TypeVarTuple
 
 from gradwire_workers.backends import Backend, Update
 from gradwire_workers.batcher import Batcher
-from gradwire_workers.engine.turns import Turns
 from gradwire_workers.session.arrays import Pending
 from gradwire_workers.session.entry import require_finite
 
@@ -26,8 +25,8 @@ class Spoiled(Exception):
 
 
 class Compute:
-    def __init__(self, backend: Backend, turns: Turns) -> None:
-        self.backend, self._turns = backend, turns
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
         self.counts: Counter[str] = Counter()
         # Apart, so that a small session's replay never queues behind large updates.
         self._heavy, self._light = (ThreadPoolExecutor(4, f"gradwire-{kind}") for kind in ("heavy", "light"))
@@ -47,7 +46,7 @@ class Compute:
         updates = [update for _, update in pending]
         if not self.backend.ready(updates):
             await self.in_thread(weight_bytes, self._run_alone, pending)
-        elif updates and self._turns.sessions > 1 and time.monotonic() > self._wary_until:
+        elif updates and time.monotonic() > self._wary_until:
             require_finite(pending, await self._launches.submit(updates))
         else:
             self._on_device(self._run_alone, pending)

@@ -43,7 +43,7 @@ class Engine:
         self.id = worker_id
         self._link = link
         self._turns = Turns()
-        self._compute = Compute(backend, self._turns)
+        self._compute = Compute(backend)
         self._cache = Cache(capacity_bytes, self._turns.busy)
         self._snapshots = Snapshots(link, self._compute, self._cache, self._turns)
         self._writer = Writer(link, self._compute, self._cache, self._snapshots, worker_id)
@@ -147,7 +147,7 @@ class Engine:
                 raise
             return await loader.wreck(self._link, self._compute, name)
         # At once, since a session that is evicted after every command would never have its turn for one.
-        if resident and resident.snapshot_due(0, len(self._cache.residents)):
+        if resident and resident.snapshot_due(0, self._cache.spare_log_bytes):
             with suppress(MemoryError):
                 await self._snapshots.take(name, resident)
         return resident
@@ -220,7 +220,7 @@ class Engine:
                     await self._writer.write(fresh, verbs.instead(command, error), None, 0, None)
                 raise HeadMoved from None
             # Now, before the next round's first contribution forbids it.
-            if resident.snapshot_due(0, len(self._cache.residents)):
+            if resident.snapshot_due(0, self._cache.spare_log_bytes):
                 await self._snapshots.take(name, resident)
 
     async def _delete(self, command: Command, ticket: Ticket | None) -> Reply:

@@ -16,7 +16,7 @@ _RECEIPTS_KEPT = 1000
 _ENTRY_COST_BYTES = 256 << 10  # replaying any entry takes about as long as loading this much
 _LEAST_ENTRY_COST_BYTES = 8 << 10
 _LEAST_LOG_BYTES = 1 << 20
-_SPARE_LOG_BYTES = 12 << 20  # shared by a worker's sessions: it spares small ones most of their snapshots
+SPARE_LOG_BYTES = 12 << 20  # shared by a worker's sessions: it spares small ones most of their snapshots
 
 
 def log_cost(blob: Blob | None, footprint: int) -> int:
@@ -73,11 +73,10 @@ class Resident:
 
     # Redis holds two snapshots, the log and an upload at the worst moment. These keep that under six states.
 
-    def snapshot_due(self, entry_bytes: int, sessions: int) -> bool:
-        spare = max(_SPARE_LOG_BYTES // max(1, sessions), _LEAST_LOG_BYTES)
-        return self.log_bytes + 2 * entry_bytes > 3.6 * self.footprint + spare
+    def snapshot_due(self, entry_bytes: int, spare_bytes: int) -> bool:
+        return self.log_bytes + 2 * entry_bytes > max(3.6 * self.footprint + spare_bytes, _LEAST_LOG_BYTES)
 
     def must_wait_for_snapshot(self, entry_bytes: int) -> bool:
         return (
-            self.log_bytes + 2 * entry_bytes > 3.7 * self.footprint + _SPARE_LOG_BYTES + 4 * _LEAST_LOG_BYTES
+            self.log_bytes + 2 * entry_bytes > 3.7 * self.footprint + SPARE_LOG_BYTES + 4 * _LEAST_LOG_BYTES
         )

@@ -13,6 +13,14 @@ from gradwire_workers.session.arrays import Inputs
 from gradwire_workers.session.state import Session
 
 
+def require_same(session: Session, session_id: str | None) -> None:
+    if session_id not in (None, session.id):
+        raise Stale(
+            "the session was replaced by another of the same name; read its parameters again",
+            version=session.version,
+        )
+
+
 def staleness(session: Session, base_version: int | None, allowed: float) -> int:
     """How many versions `base_version` is behind, if that is allowed."""
     behind = 0 if base_version is None else session.version - base_version

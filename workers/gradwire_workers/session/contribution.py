@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from gradwire import codec
 from gradwire.dtypes import Tensor, is_float
-from gradwire.errors import Conflict, Forbidden, Invalid, NotFinite, Stale
+from gradwire.errors import Conflict, Forbidden, Invalid, NotFinite
 from gradwire_workers.federation.settings import Federation
 from gradwire_workers.schema import quoted
 from gradwire_workers.session import checks, immediate, parameters, requests, rounds, terms
@@ -21,11 +21,7 @@ from gradwire_workers.session.state import Participant, Session
 
 
 def decide(session: Session, request: Request[requests.Contribution]) -> Decision:
-    if request.fields.session_id not in (None, session.id):
-        raise Stale(
-            "the session was replaced by another of the same name; read its parameters again",
-            version=session.version,
-        )
+    checks.require_same(session, request.fields.session_id)
     fields, inputs, federation = request.fields, request.inputs, session.federation()
     client = _client(request)
     staleness = _staleness(session, federation, fields.base_version)

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from gradwire import codec
 from gradwire.dtypes import BY_NAME, CODES, is_float
-from gradwire.errors import Invalid, Stale
+from gradwire.errors import Invalid
 from gradwire_workers.rules import Progress, Rule
 from gradwire_workers.schema import quoted
 from gradwire_workers.session import checks, parameters, requests
@@ -25,11 +25,7 @@ _UNSTEPPED = Progress()
 
 def decide(session: Session, request: Request[requests.Step]) -> Decision:
     fields, inputs = request.fields, request.inputs
-    if fields.session_id not in (None, session.id):
-        raise Stale(
-            "the session was replaced by another of the same name; read its parameters again",
-            version=session.version,
-        )
+    checks.require_same(session, fields.session_id)
     if not inputs["gradients"]:
         raise Invalid('gradients is empty; send at least one, as in {"gradients": {"w": [0.5, -1]}}')
     checks.require_no_round(session)
