@@ -188,6 +188,7 @@ class Cluster(Standalone):
 
     def migrate(self, key, midway=lambda: None):
         """Moves a key's slot to another master as redis-cli would, and returns how many keys went."""
+        self._await_health()  # a shard that has just restarted refuses keys for two seconds
         slot, source, moved = key_slot(key.encode()), self.master_of(key), 0
         target = next(node for node in self.masters() if node is not source)
         self.ask(target, "CLUSTER", "SETSLOT", slot, "IMPORTING", source.id)
@@ -202,6 +203,9 @@ class Cluster(Standalone):
             self.ask(node, "CLUSTER", "SETSLOT", slot, "NODE", target.id)
         return moved
 
+    def _await_health(self):
+        eventually(lambda: all(b"state:ok" in self.ask(n, "CLUSTER", "INFO") for n in self._running()))
+
     def _build(self):
         for _ in range(self._shards * (1 + self.replicas)):
             bus, tls = free_port(), ["--tls-cluster", "yes"] if self.secure else []
@@ -214,7 +218,7 @@ class Cluster(Standalone):
                 self.ask(node, "CLUSTER", "ADDSLOTSRANGE", first, after - 1)
             for other in self.nodes[:i]:
                 self.ask(node, "CLUSTER", "MEET", "127.0.0.1", other.port, other.bus)
-        eventually(lambda: all(b"state:ok" in self.ask(n, "CLUSTER", "INFO") for n in self.nodes))
+        self._await_health()
         for i, node in enumerate(self.nodes[self._shards :]):
             self.ask(node, "CLUSTER", "REPLICATE", self.nodes[i % self._shards].id)
         self.settle()
