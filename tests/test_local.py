@@ -3,23 +3,17 @@ import os
 import signal
 import subprocess
 import sys
-from contextlib import suppress
 
 import httpx
 import psutil
 import pytest
 
 import gradwire
-from tests.support.processes import environment, eventually, free_port
+from tests.support.processes import environment, eventually, free_port, is_alive
 
 
 def alive(processes):
-    found = []
-    for process in processes:
-        with suppress(psutil.NoSuchProcess):
-            if process.status() != psutil.STATUS_ZOMBIE:
-                found.append(process)
-    return found
+    return [*filter(is_alive, processes)]
 
 
 def script(text, folder):

@@ -1,6 +1,5 @@
 """The built-in Redis: `kill -9` of the server, of Redis or of both, and the folder that holds the data."""
 
-import contextlib
 import subprocess
 
 import numpy as np
@@ -8,7 +7,7 @@ import psutil
 import pytest
 
 from gradwire_workers.store import keys
-from tests.support.processes import GRADWIRE, Server, environment, eventually
+from tests.support.processes import GRADWIRE, Server, environment, eventually, is_alive
 
 SIZE, STEPS = 40_000, 15  # in a small worker, a snapshot is due about every ten steps
 
@@ -21,7 +20,7 @@ def kill_server(server):
     redis = server.redis_process()
     server.kill()
     server.start()
-    assert not redis.is_running() or redis.status() == psutil.STATUS_ZOMBIE
+    eventually(lambda: not is_alive(redis), what="the end of the old Redis")
 
 
 def kill_redis(server):
@@ -76,8 +75,7 @@ def test_any_folder_holds_data_for_one_server_at_a_time(tmp_path, folder):
         kill_server(server)
         assert session.parameters()["w"] == [2]
         redis = server.redis_process()
-    with contextlib.suppress(psutil.NoSuchProcess):
-        assert redis.status() == psutil.STATUS_ZOMBIE
+    assert not is_alive(redis)
     assert (server.data / "redis").stat().st_mode & 0o077 == 0
 
 

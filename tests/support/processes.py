@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import httpx
@@ -29,6 +30,14 @@ def eventually(condition, timeout_s=60, what="the condition"):
         assert time.monotonic() < end, f"{what} did not hold in {timeout_s} s"
         time.sleep(0.02)
     return value
+
+
+def is_alive(process):
+    """A process may end, and be reaped, between any two looks at it."""
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
 
 
 def environment(**extra):
@@ -112,8 +121,9 @@ class Server(Process):
     def redis_process(self):
         """The built-in Redis, or None while it is down."""
         for child in psutil.Process(self.process.pid).children():
-            if "server" in child.name() and child.status() != psutil.STATUS_ZOMBIE:
-                return child
+            with suppress(psutil.NoSuchProcess):
+                if "server" in child.name() and is_alive(child):
+                    return child
         return None
 
     def redis(self):
