@@ -86,23 +86,20 @@ def _transcode(data: Tensor, tensor_fields: Collection[str], limits: Limits) -> 
 
 
 async def _fill(request: Request, data: Tensor, payload: Payload | None) -> None:
-    view, filled, connection = data.data, 0, connection_of(request)
+    filled = 0
 
-    def add(piece: bytes) -> None:
+    def report(count: int) -> None:
         nonlocal filled
-        view[filled : filled + len(piece)] = piece
-        filled += len(piece)
+        filled = count
         if payload:
-            payload.advance(filled)
+            payload.advance(count)
 
-    try:
-        more = True
-        while more:
-            piece, more = await _next(request)
-            add(piece)
-            connection.sink = add if more else None
-    finally:
-        connection.sink = None
+    piece, more = await _next(request)
+    data.data[: len(piece)] = piece
+    report(len(piece))
+    if more:
+        connection_of(request).fill(data.data, filled, report)
+        await _next(request)
     if filled != data.size:  # the rest of the buffer may hold someone else's bytes
         raise Unreadable("the body is shorter than its Content-Length")
 

@@ -20,6 +20,9 @@ PROBLEM = "application/problem+json"
 _SWEEP_S = 0.5
 _STALL_WHILE_WANTED_S = 3.0  # for a transfer that holds memory which others are waiting for
 _MOST_PIPELINED = 64
+_READ_BYTES = 1 << 20  # so that a piece is hashed while it is in the cache
+
+Progress = Callable[[int], None]
 
 
 class Connections:
@@ -72,6 +75,32 @@ class _Joining:
             self._first = data
 
 
+class _Filling(asyncio.BufferedProtocol):
+    """Stands in for a connection while the rest of a body is read into place, which spares three copies."""
+
+    def __init__(self, connection: "Connection", body: memoryview, filled: int, report: Progress) -> None:
+        self._connection, self._body, self._filled, self._report = connection, body, filled, report
+
+    def get_buffer(self, sizehint: int) -> memoryview:
+        return self._body[self._filled : self._filled + _READ_BYTES]
+
+    def buffer_updated(self, nbytes: int) -> None:
+        self._filled += nbytes
+        self._connection.moved_bytes += nbytes
+        self._report(self._filled)
+        if self._filled == len(self._body):
+            self._connection.end_filling()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._connection.connection_lost(exc)
+
+    def pause_writing(self) -> None:
+        self._connection.pause_writing()
+
+    def resume_writing(self) -> None:
+        self._connection.resume_writing()
+
+
 class Connection(HttpToolsProtocol):
     """Each request finds it in its scope, as `gradwire.connection`."""
 
@@ -79,7 +108,6 @@ class Connection(HttpToolsProtocol):
         super().__init__(**arguments)
         self._group = group
         self.hold = Hold(group.memory)  # requests on one connection run in turn
-        self.sink: Callable[[bytes], None] | None = None  # takes the body as it is read, sparing two copies
         self.when_lost: Callable[[], None] | None = None
         self.moved_bytes = 0  # read, or handed to the transport
         self.behind_s = 0.0
@@ -125,6 +153,19 @@ class Connection(HttpToolsProtocol):
         """For a body of one small piece: a packet for the head alone would wake the peer twice."""
         if self._running:
             self._running.transport = _Joining(self.transport)  # type: ignore[assignment]
+
+    def fill(self, body: memoryview, filled: int, report: Progress) -> None:
+        """Reads the rest of a body of known length. The request then receives an empty last piece."""
+        self.transport.set_protocol(_Filling(self, body, filled, report))
+
+    def end_filling(self) -> None:
+        self.transport.set_protocol(self)
+        self._restart_parser()  # the old one still waits for the bytes that passed it by
+        self.on_message_complete()
+
+    def _restart_parser(self) -> None:
+        self.parser = httptools.HttpRequestParser(self)
+        self.parser.set_dangerous_leniencies(lenient_data_after_close=True)  # as uvicorn does
 
     def _tell_the_request(self) -> None:
         """uvicorn tells only the last request that was sent, which need not be the one that is running."""
@@ -179,7 +220,8 @@ class Connection(HttpToolsProtocol):
         """Java's client and `curl --http2` offer an upgrade, and the parser then skips their body."""
         lines = [b"%s %s HTTP/1.1" % (self.parser.get_method(), self.url)]
         lines += [b"%s: %s" % header for header in self.headers if header[0] != b"upgrade"]
-        self.parser, self._in_request = httptools.HttpRequestParser(self), True
+        self._restart_parser()
+        self._in_request = True
         return b"\r\n".join([*lines, b"", b""])
 
     def on_headers_complete(self) -> None:
@@ -200,14 +242,11 @@ class Connection(HttpToolsProtocol):
 
     def on_body(self, body: bytes) -> None:
         self._head_bytes = 0
-        if self.sink:
-            self.sink(body)
-        else:
-            super().on_body(body)
+        super().on_body(body)
 
     def on_message_complete(self) -> None:
         if not self.parser.should_upgrade():
-            self._in_request, self.sink, self._head_bytes = False, None, 0
+            self._in_request, self._head_bytes = False, 0
             super().on_message_complete()
 
 

@@ -9,11 +9,12 @@ import subprocess
 import tempfile
 import time
 from collections.abc import AsyncIterator
-from contextlib import ExitStack, asynccontextmanager, suppress
+from contextlib import ExitStack, asynccontextmanager
 from pathlib import Path
 from urllib.parse import quote
 
 from gradwire.errors import Invalid, Unavailable
+from gradwire_service import redis_upkeep
 from gradwire_workers import machine
 
 _log = logging.getLogger("gradwire.redis")
@@ -21,7 +22,6 @@ _log = logging.getLogger("gradwire.redis")
 _SOCKET = "redis.sock"
 _LONGEST_SOCKET_PATH = 100
 _EARLIER_REDIS_S = 60.0
-_UNCACHE_BYTES = 8 << 20
 _SETTINGS = {
     "port": "0",
     "unixsocket": _SOCKET,
@@ -34,8 +34,7 @@ _SETTINGS = {
     # Gradients do not compress, and each blob has a checksum of its own.
     "rdbcompression": "no",
     # By default Redis would rewrite its file every few steps of a large session.
-    "auto-aof-rewrite-min-size": "1gb",
-    "auto-aof-rewrite-percentage": "700",
+    "auto-aof-rewrite-min-size": str(redis_upkeep.LEAST_REWRITE_BYTES),
 }
 
 
@@ -47,13 +46,19 @@ class _Redis:
     """One run of redis-server, which ends when this process does, even by `kill -9`."""
 
     def __init__(self, arguments: list[str], folder: Path, lock: int) -> None:
-        # In a session of its own, so that Ctrl-C leaves it running while the service drains. It inherits the
-        # lock, and works in its folder, so that no path needs quoting or is too long for a socket.
         for unfinished in folder.glob("temp-*.aof"):  # a rewrite that a crash cut short
             unfinished.unlink(missing_ok=True)
         quiet = subprocess.DEVNULL
+        # In a session of its own, so that Ctrl-C leaves it running while the service drains. It inherits the
+        # lock, and works in its folder, so that no path needs quoting or is too long for a socket.
         self.process = subprocess.Popen(
-            arguments, cwd=folder, pass_fds=[lock], start_new_session=True, stdin=quiet, stdout=quiet
+            arguments,
+            cwd=folder,
+            env=redis_upkeep.ENVIRONMENT | os.environ,
+            pass_fds=[lock],
+            start_new_session=True,
+            stdin=quiet,
+            stdout=quiet,
         )
         self._watchdog = subprocess.Popen(
             ["sh", "-c", f"read _; kill {self.process.pid}"],
@@ -102,9 +107,10 @@ async def run(data_folder: Path, persistent: bool) -> AsyncIterator[str]:
             await asyncio.sleep(0.005)
         supervisor = asyncio.create_task(_supervise(running, arguments, folder, lock))
         stack.callback(supervisor.cancel)
-        if persistent and hasattr(os, "posix_fadvise"):
-            stack.callback(asyncio.create_task(_uncache(folder / "appendonlydir")).cancel)
-        yield f"unix://{quote(os.fsencode(_reachable(folder, stack) / _SOCKET))}"
+        url = f"unix://{quote(os.fsencode(_reachable(folder, stack) / _SOCKET))}"
+        upkeep = redis_upkeep.run(url, folder / "appendonlydir" if persistent else None)
+        stack.callback(asyncio.create_task(upkeep).cancel)
+        yield url
 
 
 async def _claim(folder: Path, stack: ExitStack) -> int:
@@ -141,20 +147,6 @@ def _reachable(folder: Path, stack: ExitStack) -> Path:
     link = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="gradwire-", dir="/tmp"))) / "redis"
     link.symlink_to(folder)
     return link
-
-
-async def _uncache(folder: Path) -> None:
-    """Keeps the append-only file out of the page cache. Writing into recycled pages is a third faster."""
-    sizes: dict[Path, int] = {}
-    while True:
-        await asyncio.sleep(0.1)
-        with suppress(OSError):  # a rewrite removes files at any time
-            sizes = {path: sizes.get(path) or path.stat().st_size for path in folder.glob("*.aof")}
-            for path, dropped in sizes.items():
-                if (size := path.stat().st_size) > dropped + _UNCACHE_BYTES:
-                    sizes[path] = size
-                    with path.open("rb") as file:
-                        await asyncio.to_thread(os.posix_fadvise, file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 async def _supervise(running: list[_Redis], arguments: list[str], folder: Path, lock: int) -> None:

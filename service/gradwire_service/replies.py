@@ -33,6 +33,11 @@ class Parameters(Counters):
     rows: dict[str, list[int]] = {}
 
 
+class Read(Parameters):
+    round: int | None = Field(None, description="In a federated session: the open round's number.")
+    revision: str | None = Field(None, description="In a federated session: as in the status.")
+
+
 class Stepped(Written, Parameters):
     lr: float
     gradient_norm: float = Field(description="Of all the gradients, before clipping.")
@@ -65,6 +70,7 @@ class TensorStatus(BaseModel):
 
 
 class Status(Summary, Written):
+    revision: str = Field(description="Changes with the id, the settings, the tensors' names and the cohort.")
     settings: dict[str, Any] = Field(description="Resolved, with every default filled in.")
     tensors: dict[str, TensorStatus]
     round: dict[str, Any] | None = Field(None, description="A federated session's open round.")

@@ -1,7 +1,6 @@
 """Runs the service: binds the address, starts Redis and the fleet, serves, and drains on a signal."""
 
 import asyncio
-import gc
 import ipaddress
 import resource
 import signal
@@ -18,6 +17,7 @@ from gradwire.errors import Invalid
 from gradwire_service import app, local_redis
 from gradwire_service.config import Config
 from gradwire_service.context import Context
+from gradwire_workers import garbage
 from gradwire_workers.fleet import Fleet, Options
 
 _DRAIN_S = 30
@@ -73,7 +73,7 @@ async def serve(config: Config, options: Options, data_folder: Path | None) -> N
 
         for number in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(number, drain)
-        gc.freeze()  # the imported modules need no collector's visits
+        garbage.take_over()
         listener.listen(4096)
         host, port = listener.getsockname()[:2]
         url = f"http{'s' if tls else ''}://{f'[{host}]' if ':' in host else host}:{port}"

@@ -5,7 +5,7 @@ import signal
 from typing import TYPE_CHECKING, Annotated
 
 from gradwire.errors import Unavailable
-from gradwire_workers import flags, logs
+from gradwire_workers import flags, garbage, logs
 
 if TYPE_CHECKING:
     from gradwire_workers.fleet import Options
@@ -47,5 +47,6 @@ async def _work(options: "Options") -> None:
         stop = asyncio.Event()
         for number in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(number, stop.set)
+        garbage.take_over()
         print(f"gradwire worker {fleet.id}", *fleet.banner(), sep="\n  ", flush=True)
         await stop.wait()

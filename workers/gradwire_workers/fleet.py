@@ -15,7 +15,7 @@ import msgspec
 from gradwire import buffers, codec, keys
 from gradwire.dtypes import Tensor
 from gradwire.errors import Damaged, NotFound, Unavailable
-from gradwire_workers import backends, machine, names
+from gradwire_workers import backends, garbage, machine, names
 from gradwire_workers.dispatch import mailbox
 from gradwire_workers.dispatch.inbox import Inbox
 from gradwire_workers.dispatch.reads import Reads
@@ -102,16 +102,22 @@ class Fleet:
             self._chores.start(payload.discard())
 
     async def submit(self, command: Command, payload: Payload | None = None) -> Reply:
+        version = None
         try:
             if payload:
                 await payload.complete()
             if command.key or not verbs.writes(command):
-                return await self._router.submit(command, payload)
-            # The router and the link both repeat a write when in doubt.
-            with keys.borrow() as (command.key, command.sequence):
-                return await self._router.submit(command, payload)
+                reply = await self._router.submit(
+                    verbs.scoped(command, payload.data if payload else None), payload
+                )
+            else:
+                # The router and the link both repeat a write when in doubt.
+                with keys.borrow() as (command.key, command.sequence):
+                    reply = await self._router.submit(command, payload)
+            version = reply.fields.get("version")
+            return reply
         finally:
-            self.reads.nudge(command.session)
+            self.reads.nudge(command.session, version)
             if payload:
                 self.release(payload)
 
@@ -154,6 +160,7 @@ class Fleet:
     async def _pulse(self) -> None:
         while True:
             await asyncio.sleep(BEAT_S)
+            garbage.collect()
             buffers.trim()
             with suppress(Unavailable):
                 await self._roster.beat()

@@ -42,30 +42,35 @@ class Participant:
         self._last_version = math.inf if until_version is None else until_version
         self._timeout_s = timeout_s
         self.status: Json = {}
+        self._welcomed_under = ""  # while this revision holds, the next round needs no look at the status
         self.errors: dict[str, Tensor] = {}
         self.own: Parameters | None = None  # in elastic mode a client goes on from its own parameters
+        self.place = (0, 0)  # the version and the round, as last seen
         self.sat_out: tuple[int, int] | None = None
         self.awaited: int | None = None  # the version of an open round that it has contributed to
 
     def next_base(self) -> Plan[Parameters | None]:
         """The parameters to train from, once this client may contribute; None after the last version."""
         end, wait_s = time.monotonic() + self._timeout_s, _FIRST_POLL_S
-        base, after, self.awaited = None, self.awaited, None
+        base, awaited, after, self.awaited = None, self.awaited, self.awaited, None
         while True:
             if after is not None:
                 base = yield from self.session._poll(after, max(0, min(wait_s, end - time.monotonic())))
                 wait_s = min(2 * wait_s, _LONGEST_POLL_S)
-            # Parameters do not show a new mode, a cohort or a replaced session, so each round asks.
+            if base and after == awaited and base.info.get("revision") == self._welcomed_under:
+                self.place = base.version, base.info["round"]
+                return base if base.version < self._last_version else None
             status = yield from self.session._status()
             if status["id"] != self.status.get("id"):
                 base, self.own, self.sat_out, self.errors = None, None, None, {}
             if status["mode"] != "elastic":
                 self.own = None
-            self.status = status
+            self.status, self.place = status, (status["version"], (status["round"] or {}).get("number", 0))
             self._require_usable(status["mode"])
             if status["version"] >= self._last_version:
                 return None
             if self._welcome(status):
+                self._welcomed_under = status["revision"]
                 if self.own is not None and self.own.keys() == status["tensors"].keys():
                     return self.own
                 if base is None or base.version < status["version"]:
@@ -79,10 +84,6 @@ class Participant:
                 raise TimeoutError(f"client {self.client!r} had no round to join in {self._timeout_s} s")
             after = status["version"] if status["tensors"] else -1
 
-    def place(self) -> tuple[int, int]:
-        """The version and the round that the status last showed."""
-        return self.status["version"], (self.status["round"] or {}).get("number", 0)
-
     def _require_usable(self, mode: str | None) -> None:
         if mode is None:
             raise Conflict(f"session {self.session.name!r} is not federated, so it has no rounds")
@@ -90,7 +91,7 @@ class Participant:
             raise Invalid(f"compression is for deltas, and {mode} mode takes whole parameters")
 
     def _welcome(self, status: Json) -> bool:
-        if not status["tensors"] or self.sat_out == self.place():
+        if not status["tensors"] or self.sat_out == self.place:
             return False
         if (open_round := status["round"]) is None:
             return True
@@ -110,7 +111,7 @@ class RoundCalls:
         as_deltas = participant.compression or self._mode == "buffered"
         tensors = participant.status["tensors"] if as_deltas else {}
         self._base = {n: t.copy() for n, t in parameters.items() if n in tensors and not tensors[n]["buffer"]}
-        participant.sat_out = participant.place()
+        participant.sat_out = participant.place
 
     def _submit(
         self, parameters: Tensors, *, weight: float | None = None, metrics: Mapping[str, Any] | None = None

@@ -45,7 +45,7 @@ async def step(request: Request) -> Response:
     return await commands.run(request, "step")
 
 
-@route("GET", "/v1/sessions/{name}/parameters", {200: replies.Parameters, 204: None}, query=Waiting)
+@route("GET", "/v1/sessions/{name}/parameters", {200: replies.Read, 204: None}, query=Waiting)
 async def get_parameters(request: Request) -> Response:
     """Read all parameters
 
@@ -93,7 +93,7 @@ async def set_parameters(request: Request) -> Response:
     return await commands.run(request, "set_parameters", fields=fields)
 
 
-@route("POST", "/v1/sessions/{name}/read", {200: replies.Parameters}, body=VERBS["read"])
+@route("POST", "/v1/sessions/{name}/read", {200: replies.Read}, body=VERBS["read"])
 async def read(request: Request) -> Response:
     """Read chosen tensors or rows"""
     response = await commands.run(request, "read")

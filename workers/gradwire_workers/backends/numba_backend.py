@@ -3,8 +3,9 @@
 import importlib
 import logging
 import threading
+from collections import Counter
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -12,9 +13,11 @@ import numpy as np
 from .kernels import Kernel
 from .numpy_backend import Loop, NumpyBackend
 
-logger = logging.getLogger(__name__)
+_log = logging.getLogger("gradwire.numba")
 
 _compiler = ThreadPoolExecutor(1, "gradwire-compile")
+# Thousands of small NumPy calls keep the GIL from the compiler, so a thread that makes them waits for it.
+_MOST_STAND_INS = 2000
 
 
 class NumbaBackend(NumpyBackend):
@@ -25,6 +28,8 @@ class NumbaBackend(NumpyBackend):
         super().__init__(reason)
         self._blocking = wait
         self._loops: dict[object, Any] = {}
+        self._builds: dict[object, Future[None]] = {}
+        self._stand_ins: Counter[object] = Counter()
 
     def _kernel_loop(self, kernel: Kernel) -> Callable[..., bool]:
         return self._loops.get(kernel) or self._start(kernel, super()._kernel_loop(kernel), "kernel_loop")
@@ -53,10 +58,14 @@ class NumbaBackend(NumpyBackend):
             try:
                 build()
             except Exception:
-                logger.exception("Numba could not compile a loop, so NumPy goes on computing it")
+                self._loops[key] = stand_in
+                _log.exception("Numba could not compile a loop, so NumPy goes on computing it")
 
+        self._stand_ins[key] += 1
         if self._blocking:
             build()
-        elif self._loops.setdefault(key, stand_in) is stand_in:
-            _compiler.submit(build_in_background)
-        return self._loops[key]  # type: ignore[no-any-return]
+        elif key not in self._builds:
+            self._builds[key] = _compiler.submit(build_in_background)
+        elif self._stand_ins[key] > _MOST_STAND_INS and threading.current_thread() != threading.main_thread():
+            self._builds[key].result()
+        return self._loops.get(key, stand_in)  # type: ignore[no-any-return]

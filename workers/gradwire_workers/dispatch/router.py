@@ -79,8 +79,7 @@ class Router:
             return await self._dispatch(command, payload, now + _PATIENCE_S)
         except NoRoom as error:
             # 507 says that nothing changed, which would mislead whoever is repeating a write that applied.
-            known_as = verbs.scoped(command, payload.data if payload else None)
-            if verbs.writes(command) and await journal.has_applied(self._link, known_as):
+            if verbs.writes(command) and await journal.has_applied(self._link, command):
                 raise Unavailable(f"the write applied, but its reply found no room: {error.detail}") from None
             raise
 

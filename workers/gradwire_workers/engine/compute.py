@@ -9,6 +9,7 @@ from typing import TypeVar, TypeVarTuple
 
 from gradwire_workers.backends import Backend, Update
 from gradwire_workers.batcher import Batcher
+from gradwire_workers.engine.turns import Turns
 from gradwire_workers.session.arrays import Pending
 from gradwire_workers.session.entry import require_finite
 
@@ -25,8 +26,8 @@ class Spoiled(Exception):
 
 
 class Compute:
-    def __init__(self, backend: Backend) -> None:
-        self.backend = backend
+    def __init__(self, backend: Backend, turns: Turns) -> None:
+        self.backend, self._turns = backend, turns
         self.counts: Counter[str] = Counter()
         # Apart, so that a small session's replay never queues behind large updates.
         self._heavy, self._light = (ThreadPoolExecutor(4, f"gradwire-{kind}") for kind in ("heavy", "light"))
@@ -46,7 +47,7 @@ class Compute:
         updates = [update for _, update in pending]
         if not self.backend.ready(updates):
             await self.in_thread(weight_bytes, self._run_alone, pending)
-        elif updates and time.monotonic() > self._wary_until:
+        elif updates and time.monotonic() > self._wary_until and await self._has_company():
             require_finite(pending, await self._launches.submit(updates))
         else:
             self._on_device(self._run_alone, pending)
@@ -63,6 +64,12 @@ class Compute:
     async def in_thread(self, weight_bytes: int, work: Callable[[*A], T], *arguments: *A) -> T:
         threads = self._light if weight_bytes <= _LIGHT_BYTES else self._heavy
         return await asyncio.wrap_future(threads.submit(lambda: self._on_device(work, *arguments)))
+
+    async def _has_company(self) -> bool:
+        """Whether other sessions are at work, once the requests that came with this one have begun."""
+        if self._turns.sessions == 1:
+            await asyncio.sleep(0)
+        return self._turns.sessions > 1
 
     def _run_alone(self, pending: Pending) -> Pending:
         if pending:

@@ -43,7 +43,7 @@ class Engine:
         self.id = worker_id
         self._link = link
         self._turns = Turns()
-        self._compute = Compute(backend)
+        self._compute = Compute(backend, self._turns)
         self._cache = Cache(capacity_bytes, self._turns.busy)
         self._snapshots = Snapshots(link, self._compute, self._cache, self._turns)
         self._writer = Writer(link, self._compute, self._cache, self._snapshots, worker_id)
@@ -52,7 +52,6 @@ class Engine:
     async def submit(
         self, command: Command, payload: Payload | None = None, ticket: Ticket | None = None
     ) -> Reply:
-        command = verbs.scoped(command, payload.data if payload else None)
         name = command.session
         await self._turns.take(name)
         try:
@@ -173,11 +172,7 @@ class Engine:
                 await self._settle(name, resident)
             except (HeadMoved, Spoiled, Error, MemoryError):
                 resident.dirty = True  # the write itself stands, and the next command settles the rest
-            if reply.body is None and "round" not in reply.fields:  # a status describes its own version
-                reply.fields["version"], reply.fields["step"] = (
-                    resident.session.version,
-                    resident.session.step,
-                )
+            verbs.catch_up(command, reply, resident.session)
         return reply
 
     async def _repeat(

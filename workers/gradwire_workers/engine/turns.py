@@ -12,6 +12,11 @@ class Turns:
         return name in self._queues
 
     @property
+    def sessions(self) -> int:
+        """How many sessions have a command running."""
+        return len(self._queues)
+
+    @property
     def depth(self) -> int:
         """How many commands are running or waiting."""
         return sum(1 + len(queue) for queue in self._queues.values())

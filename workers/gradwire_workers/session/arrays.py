@@ -6,13 +6,16 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from gradwire import codec
-from gradwire.dtypes import DType, Tensor
+from gradwire.dtypes import BY_CODE, DType, Tensor
 from gradwire_workers.backends import Array, Backend, Update
+from gradwire_workers.session.state import Session
 
 ByField = dict[str, dict[str, Tensor]]
 Layouts = dict[str, dict[str, tuple[DType, tuple[int, ...]]]]
 # Kernel work that an effect leaves to the caller, so that many sessions can share a launch.
 Pending = list[tuple[str, Update]]
+
+_KEPT_AS_THEY_ARE = ("round", "held", "past", "past_rows")  # fields that only the server writes
 
 
 def state_name(slot: str, tensor: str) -> str:
@@ -49,7 +52,7 @@ class Arrays:
         }
         dtypes = dtypes or {}
         body, views = codec.allocate(fields, {k: (dtypes.get(k, a.dtype), a.shape) for k, a in flat.items()})
-        self.backend.download(list(flat.values()), list(views.values()))
+        self.backend.download(list(flat.values()), [views[name] for name in flat])
         return body, views
 
 
@@ -82,13 +85,13 @@ class Inputs:
         fields = self.tensors.items()
         return codec.pack({}, {codec.tagged(f, name): t for f, given in fields for name, t in given.items()})
 
-    def on_device(self, field: str, dtypes: Mapping[str, DType]) -> dict[str, Array]:
-        """All of a field, each tensor in its dtype, with the rows of a sparse gradient summed and sorted."""
+    def on_device(self, field: str, session: Session) -> dict[str, Array]:
+        """All of a field in its masters' dtypes, with a sparse gradient's rows summed and sorted."""
         if field not in self._uploaded:
             given = self[field]
-            if field == "gradients" and self["rows"]:
-                given = given | {name: self._coalesce(name, dtypes[name]) for name in self["rows"]}
-            uploaded = self.backend.upload(list(given.values()), [dtypes[name] for name in given])
+            if field == "gradients" and (rows := self["rows"]):
+                given = given | {name: self._coalesce(name, session.tensors[name].master) for name in rows}
+            uploaded = self.backend.upload(list(given.values()), self._dtypes(field, session))
             self._uploaded[field] = dict(zip(given, uploaded, strict=True))
         return self._uploaded[field]
 
@@ -97,6 +100,15 @@ class Inputs:
         if name not in self._rows and name in self["rows"]:
             self._rows[name] = np.unique(self["rows"][name].astype(np.int64))
         return self._rows.get(name)
+
+    def _dtypes(self, field: str, session: Session) -> list[DType]:
+        given, infos = self[field], session.tensors
+        if field == "state":
+            return [infos[name.partition("/")[2]].master for name in given]
+        if field in _KEPT_AS_THEY_ARE:
+            return [tensor.dtype for tensor in given.values()]
+        quantized = () if field == "scales" else self["scales"]
+        return [BY_CODE["I8"] if name in quantized else infos[name].master for name in given]
 
     def _coalesce(self, name: str, dtype: DType) -> Tensor:
         indices = self["rows"][name].reshape(-1).astype(np.int64)

@@ -6,22 +6,16 @@ from functools import lru_cache
 import msgspec
 import numpy as np
 
-from gradwire.dtypes import FLOATS, LARGEST, DType, Tensor
+from gradwire.dtypes import FLOATS, LARGEST
 from gradwire_workers.backends import Array, Update
-from gradwire_workers.rules import Slot, from_key
+from gradwire_workers.rules import from_key
 from gradwire_workers.session import rounding
 from gradwire_workers.session.arrays import Arrays, Inputs, Pending, state_name
 from gradwire_workers.session.backlog import Recall
 from gradwire_workers.session.round_effects import Accumulate, Hold, KeepPulls, Release
 from gradwire_workers.session.state import Session
 
-
-def stored_dtypes(session: Session, field: str, given: dict[str, Tensor]) -> dict[str, DType]:
-    if field in ("parameters", "gradients"):
-        return {name: session.tensors[name].master for name in given}
-    if field == "state":
-        return {name: session.tensors[name.partition("/")[2]].master for name in given}
-    return {name: tensor.dtype for name, tensor in given.items()}
+_LIMITS = {code: LARGEST[dtype] for code, dtype in FLOATS.items()}
 
 
 class Assign(msgspec.Struct, tag="assign", omit_defaults=True):
@@ -37,7 +31,7 @@ class Assign(msgspec.Struct, tag="assign", omit_defaults=True):
 
     def apply(self, session: Session, arrays: Arrays, inputs: Inputs) -> Pending:
         stored, given = arrays[self.field], inputs[self.field]
-        for name, source in inputs.on_device(self.field, stored_dtypes(session, self.field, given)).items():
+        for name, source in inputs.on_device(self.field, session).items():
             target = stored.get(name)
             if target is None or target.shape != source.shape:
                 target = stored[name] = arrays.backend.full(source.shape, 0, source.dtype)
@@ -50,8 +44,9 @@ class Assign(msgspec.Struct, tag="assign", omit_defaults=True):
 
 
 @lru_cache(4096)
-def _slots(rule: str, shape: tuple[int, ...]) -> tuple[tuple[str, Slot], ...]:
-    return tuple(from_key(rule).slots(shape).items())
+def _slots(rule: str, shape: tuple[int, ...]) -> list[tuple[str, tuple[int, ...], float]]:
+    """The start of each slot's name, its shape and its first value."""
+    return [(state_name(name, ""), *slot) for name, slot in from_key(rule).slots(shape).items()]
 
 
 class Cohort(msgspec.Struct, array_like=True):
@@ -72,29 +67,33 @@ class Step(msgspec.Struct, tag="step", omit_defaults=True):
     noise_seed: tuple[int, ...] = ()
 
     def apply(self, session: Session, arrays: Arrays, inputs: Inputs) -> Pending:
-        gradients = inputs.on_device("gradients", stored_dtypes(session, "gradients", inputs["gradients"]))
+        gradients = inputs.on_device("gradients", session)
         parameters, state, pending = arrays["parameters"], arrays["state"], []
+        sparse, scales = inputs["rows"], self.scales
         for cohort in self.cohorts:
             rule = from_key(cohort.rule)
             for name in cohort.names:
-                parameter, slots = parameters[name], []
-                for slot_name, slot in _slots(cohort.rule, parameter.shape):
-                    array = state.get(key := state_name(slot_name, name))
-                    if array is None or array.shape != slot.shape:
-                        array = state[key] = arrays.backend.full(slot.shape, slot.fill, parameter.dtype)
+                parameter, gradient, slots = parameters[name], gradients[name], []
+                for prefix, shape, fill in _slots(cohort.rule, parameter.shape):
+                    array = state.get(prefix + name)
+                    if array is None or array.shape != shape:
+                        array = state[prefix + name] = arrays.backend.full(shape, fill, parameter.dtype)
                     slots.append(array)
+                limit = _LIMITS[session.tensors[name].code]
                 update = Update(
-                    rule=rule,
-                    scalars=cohort.scalars,
-                    parameter=parameter,
-                    gradient=gradients[name],
-                    state=tuple(slots),
-                    limit=LARGEST[session.tensors[name].dtype],
-                    clip_value=self.clip_value,
-                    scale=self.scales.get(name),
-                    noise=self._noise(arrays, name, gradients[name]) if self.noise_sigma else None,
-                    rows=inputs.rows(name),
+                    rule,
+                    cohort.scalars,
+                    parameter,
+                    gradient,
+                    tuple(slots),
+                    limit,
+                    self.clip_value,
+                    scales.get(name),
                 )
+                if self.noise_sigma:
+                    update.noise = self._noise(arrays, name, gradient)
+                if sparse:
+                    update.rows = inputs.rows(name)
                 pending.append((name, update))
         return pending
 

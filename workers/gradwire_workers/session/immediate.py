@@ -70,7 +70,7 @@ def elastic_reply(session: Session, request: Request[Any], fields: dict[str, Any
             "from the client's own parameters, and raise federation.kept_replies",
             version=session.version,
         )
-    given = terms.uploaded(session, request.inputs, "parameters")
+    given = request.inputs.on_device("parameters", session)
     infos = {name: session.tensors[name] for name in given}
     body, views = codec.allocate(fields, {name: (info.dtype, info.shape) for name, info in infos.items()})
     for name, own in given.items():

@@ -139,6 +139,7 @@ def status(session: Session, request: Request[Any], fields: dict[str, Any]) -> R
     described = {
         "name": request.command.session,
         **summary(session),
+        "revision": session.revision(),
         "settings": session.policy.shown(),
         "tensors": tensors,
         **rounds.describe(session),

@@ -14,7 +14,7 @@ from gradwire_workers.session import checks, requests
 from gradwire_workers.session.arrays import Inputs
 from gradwire_workers.session.command import Reply
 from gradwire_workers.session.decision import Decision, Request
-from gradwire_workers.session.effects import Assign, stored_dtypes
+from gradwire_workers.session.effects import Assign
 from gradwire_workers.session.state import Session, TensorInfo
 
 
@@ -79,7 +79,7 @@ def accept(session: Session, request: Request[Any], *, add: bool) -> Session:
 
 def require_finite(session: Session, inputs: Inputs, field: str) -> None:
     given = inputs[field]
-    arrays = inputs.on_device(field, stored_dtypes(session, field, given))
+    arrays = inputs.on_device(field, session)
     checks.norms(inputs.backend, field, given, {n: a for n, a in arrays.items() if is_float(a.dtype)})
 
 
@@ -105,6 +105,8 @@ def read(session: Session, request: Request[requests.Read], fields: dict[str, An
     for name in names or ():
         session.info("names", name)
     chosen = session.tensors if names is None and not rows else [*(names or ()), *rows]
+    if session.policy.settings.federation:
+        fields = fields | {"round": session.round.number, "revision": session.revision()}
     return reply_with(session, request, fields, chosen, request.fields.dtype)
 
 

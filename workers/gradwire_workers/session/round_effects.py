@@ -71,7 +71,7 @@ class KeepPulls(msgspec.Struct, tag="keep_pulls"):
 
     def apply(self, session: Session, arrays: Arrays, inputs: Inputs) -> Pending:
         for field in ("gradients", "pulls"):
-            for name, pull in terms.uploaded(session, inputs, field).items():
+            for name, pull in inputs.on_device(field, session).items():
                 arrays["held"][state_name(self.slot, name)] = pull.copy()
         return []
 

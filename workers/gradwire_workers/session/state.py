@@ -3,6 +3,7 @@
 import math
 
 import msgspec
+import xxhash
 
 from gradwire.dtypes import BY_CODE, FLOATS, DType
 from gradwire.errors import Conflict, Invalid
@@ -14,6 +15,7 @@ from gradwire_workers.session.policy import Policy, policy_of
 FORMAT = 1
 _TENSOR_OVERHEAD_BYTES = 512
 _KEPT_REPLY_BYTES = 64 << 20
+_MASTERS = BY_CODE | dict.fromkeys(("F16", "BF16"), FLOATS["F32"])
 
 
 class TensorInfo(msgspec.Struct, frozen=True, array_like=True, gc=False):
@@ -29,7 +31,7 @@ class TensorInfo(msgspec.Struct, frozen=True, array_like=True, gc=False):
     @property
     def master(self) -> DType:
         """The dtype that it is kept in: small updates would vanish in a 16-bit float."""
-        return FLOATS["F32"] if self.code in ("F16", "BF16") else BY_CODE[self.code]
+        return _MASTERS[self.code]
 
 
 class Participant(msgspec.Struct, frozen=True, array_like=True, gc=False):
@@ -84,6 +86,12 @@ class Session(msgspec.Struct, frozen=True):
         if federation := self.policy.settings.federation:
             return federation
         raise Conflict('the session is not federated; give it settings such as {"federation": {"quorum": 2}}')
+
+    def revision(self) -> str:
+        """Changes with all that decides whether and how a client contributes, apart from the version."""
+        return xxhash.xxh3_64_hexdigest(
+            msgspec.msgpack.encode((self.id, self.settings, len(self.tensors), self.cohort))
+        )
 
     def kept_replies(self) -> int:
         """How many elastic replies the session keeps for retries."""

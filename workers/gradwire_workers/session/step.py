@@ -16,7 +16,7 @@ from gradwire_workers.session.arrays import Inputs
 from gradwire_workers.session.backlog import Recall
 from gradwire_workers.session.command import Reply
 from gradwire_workers.session.decision import Decision, Request
-from gradwire_workers.session.effects import Assign, Cohort, Step, stored_dtypes
+from gradwire_workers.session.effects import Assign, Cohort, Step
 from gradwire_workers.session.policy import step_matchers
 from gradwire_workers.session.state import Session
 
@@ -132,7 +132,7 @@ def _check_gradients(session: Session, inputs: Inputs) -> None:
 def _clip(session: Session, inputs: Inputs, eps: float) -> tuple[float, dict[str, float]]:
     """The norm of all the gradients as they came, and each one's factor under norm clipping."""
     backend, given, clip = inputs.backend, inputs["gradients"], session.policy.settings.clip
-    gradients = inputs.on_device("gradients", stored_dtypes(session, "gradients", given))
+    gradients = inputs.on_device("gradients", session)
     norms = checks.norms(backend, "gradients", given, gradients)
     total = _total(norms)
     if not clip or not (clip.norm or clip.global_norm):

@@ -2,10 +2,7 @@
 
 from collections.abc import Collection, Iterator
 
-import numpy as np
-
 from gradwire.dtypes import LARGEST, DType, is_float
-from gradwire_workers.backends import Array
 from gradwire_workers.federation.sums import Term
 from gradwire_workers.session import rounding
 from gradwire_workers.session.arrays import Arrays, Inputs
@@ -15,23 +12,13 @@ KINDS = ("parameters", "deltas", "gradients")
 FIELDS = (*KINDS, "buffers")
 
 
-def uploaded(session: Session, inputs: Inputs, field: str) -> dict[str, Array]:
-    """A field's tensors on the device, in their masters' dtypes. Quantized ones stay as they are."""
-    quantized = () if field == "scales" else inputs["scales"]
-    dtypes: dict[str, DType] = {
-        name: np.dtype(np.int8) if name in quantized else session.tensors[name].master
-        for name in inputs[field]
-    }
-    return inputs.on_device(field, dtypes)
-
-
 def of(
     session: Session, arrays: Arrays, inputs: Inputs, block_size: int, names: Collection[str]
 ) -> Iterator[tuple[str, Term]]:
     """The delta of each of `names` that is optimized, and the value of each that is a buffer."""
-    wanted, scales = set(names), uploaded(session, inputs, "scales")
+    wanted, scales = set(names), inputs.on_device("scales", session)
     for field in FIELDS:
-        for name, value in uploaded(session, inputs, field).items():
+        for name, value in inputs.on_device(field, session).items():
             if name not in wanted:
                 continue
             term = Term(arrays.backend, value.reshape(-1), sign=-1.0 if field == "gradients" else 1.0)

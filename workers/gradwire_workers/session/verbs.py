@@ -26,7 +26,7 @@ from gradwire_workers.session.decision import Decision, Request
 from gradwire_workers.session.settings import Changes, Settings
 from gradwire_workers.session.state import Session
 
-_REPLY_FIELDS = ("version", "step")
+_REPLY_FIELDS = ("version", "step", "round", "revision")
 
 
 def _counters(session: Session, request: Request[Any], fields: dict[str, Any]) -> Reply:
@@ -132,6 +132,12 @@ def decide(
 def answer(session: Session, request: Request[Any], outcome: dict[str, Any]) -> Reply:
     fields = {"version": session.version, "step": session.step, **outcome}
     return VERBS[request.command.verb].reply(session, request, fields)
+
+
+def catch_up(command: Command, reply: Reply, session: Session) -> None:
+    """Moves a reply's counters past what was `due`. Tensors and a status keep to their own version."""
+    if reply.body is None and VERBS[command.verb].reply is not lifecycle.status:
+        reply.fields |= {"version": session.version, "step": session.step}
 
 
 def due(session: Session, now: float) -> Command | None:

@@ -2,20 +2,19 @@
 
 import asyncio
 import secrets
-import socket
 import time
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
-import hiredis
-from redis.asyncio.connection import AbstractConnection, Connection, UnixDomainSocketConnection
-from redis.exceptions import RedisError, ResponseError
+from redis.asyncio.connection import AbstractConnection, Connection
+from redis.exceptions import RedisError
 
 from gradwire_workers.batcher import Batcher
 from gradwire_workers.store.address import Endpoint
 from gradwire_workers.store.script import Call, Script
+from gradwire_workers.store.wire import Wire
 
 _TIMEOUT_S = 15.0
 _REPLICA_WAIT_MS = 2000
@@ -32,26 +31,6 @@ class TooFewReplicas(RedisError):
     pass
 
 
-def _pack(connection: AbstractConnection, calls: Sequence[Call]) -> list[bytes]:
-    """hiredis packs much faster than redis-py, but would copy a chunk, which always comes third."""
-    packed: list[bytes] = []
-    for call in calls:
-        if len(call) > 2 and type(call[2]) is memoryview:
-            packed += connection.pack_command(*call)
-        else:
-            packed.append(hiredis.pack_command(call))
-    return packed
-
-
-class _RoomyUnixConnection(UnixDomainSocketConnection):
-    """Unlike TCP's, a Unix socket's buffer does not grow, and Redis would get a chunk in five instalments."""
-
-    async def _connect(self) -> None:
-        await super()._connect()  # type: ignore[no-untyped-call]
-        assert self._writer
-        self._writer.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4 << 20)
-
-
 class Quorum(NamedTuple):
     """How many replicas must confirm a write: `promoted` from a promotion until the master has `full`."""
 
@@ -59,22 +38,18 @@ class Quorum(NamedTuple):
     promoted: int = 0
 
 
-class Subscription:
-    def __init__(self, connection: AbstractConnection, channel: str) -> None:
-        self.connection, self.channel = connection, channel
-
-    async def open(self) -> None:
-        if not self.connection.is_connected:
-            async with asyncio.timeout(_TIMEOUT_S):
-                await self.connection.send_command(b"SSUBSCRIBE", self.channel, check_health=False)
-                await self.connection.read_response()
+class Subscription(NamedTuple):
+    wire: Wire
+    channel: str
 
     async def receive(self, timeout_s: float) -> bytes | None:
         """The next message, or None if the time passes first."""
-        message = await self.connection.read_response(timeout=timeout_s)
-        if message and message[0] != b"smessage":
-            raise RedisError("the channel's slot has moved")
-        return message[2] if message else None
+        if not (messages := await self.wire.receive(1, timeout_s)):
+            return None
+        match messages:
+            case [[b"smessage", _, bytes(message)]]:
+                return message
+        raise RedisError("the channel's slot has moved")
 
 
 class Node:
@@ -85,9 +60,7 @@ class Node:
         self.reign = ""  # its replication id, when it was last seen as a master
         self._options = {**options, **({"host": endpoint[0], "port": endpoint[1]} if endpoint[0] else {})}
         self._kind: type[AbstractConnection] = self._options.pop("connection_class", Connection)
-        if self._kind is UnixDomainSocketConnection:
-            self._kind = _RoomyUnixConnection
-        self._idle: list[AbstractConnection] = []
+        self._idle: list[Wire] = []
         self._slots = asyncio.Semaphore(_MOST_CONNECTIONS)
         self._subscribers = asyncio.Semaphore(_MOST_CONNECTIONS)
         self._subscriptions: dict[str, list[Subscription]] = {}
@@ -98,21 +71,14 @@ class Node:
 
     async def execute(self, calls: Sequence[Call], timeout_s: float = _TIMEOUT_S) -> list[Any]:
         """The replies to calls made in one pipeline. A refused call's reply is its exception."""
-        connection = self._idle.pop() if self._idle else self._connect()
-        replies: list[Any] = []
+        wire = self._idle.pop() if self._idle else await self._connect(timeout_s)
         try:
-            async with asyncio.timeout(timeout_s):
-                await connection.send_packed_command(_pack(connection, calls), check_health=False)
-                for _ in calls:
-                    try:
-                        replies.append(await connection.read_response())
-                    except ResponseError as error:
-                        replies.append(error.with_traceback(None))
+            replies = await _exchange(wire, calls, timeout_s)
         except BaseException:
-            await connection.disconnect(nowait=True)
+            await wire.close()
             await self.close()  # the others have most likely died with it
             raise
-        self._idle.append(connection)
+        self._idle.append(wire)
         return replies
 
     async def alone(self, calls: Sequence[Call]) -> list[Any]:
@@ -121,16 +87,15 @@ class Node:
             return await self.execute(calls)
 
     @asynccontextmanager
-    async def subscription(self, stem: str) -> AsyncIterator["Subscription"]:
+    async def subscription(self, stem: str) -> AsyncIterator[Subscription]:
         """A channel named after `stem`, kept for reuse: Redis 8 refuses a new one while it is full."""
         async with self._subscribers:
-            idle = self._subscriptions.setdefault(stem, [])
-            taken = idle.pop() if idle else Subscription(self._connect(), stem + secrets.token_hex(8))
+            idle = self._subscriptions.get(stem)
+            taken = idle.pop() if idle else await self._subscribe(stem + secrets.token_hex(8))
             try:
-                await taken.open()
                 yield taken
             except BaseException:
-                await taken.connection.disconnect(nowait=True)  # more may be on its way
+                await taken.wire.close()  # more may be on its way
                 raise
             self._subscriptions.setdefault(stem, []).append(taken)
 
@@ -175,19 +140,27 @@ class Node:
         self.reign, self.replicas = reign, max(self.replicas, min(online, self._quorum.full))
 
     async def close(self) -> None:
-        idle = self._idle + [each.connection for spare in self._subscriptions.values() for each in spare]
+        idle = self._idle + [each.wire for spare in self._subscriptions.values() for each in spare]
         self._idle, self._subscriptions = [], {}
-        for connection in idle:
-            await connection.disconnect(nowait=True)
+        for wire in idle:
+            await wire.close()
 
-    def _connect(self) -> AbstractConnection:
-        fixed = {
-            "protocol": 2,
-            "socket_timeout": None,
-            "decode_responses": False,
-            "socket_read_size": 1 << 20,
-        }
-        return self._kind(**{"socket_connect_timeout": 2, **self._options, **fixed})
+    async def _connect(self, timeout_s: float) -> Wire:
+        options = {"socket_connect_timeout": 2, **self._options, "protocol": 2, "socket_timeout": None}
+        async with asyncio.timeout(timeout_s):
+            return await Wire.open(self._kind(**options))
+
+    async def _subscribe(self, channel: str) -> Subscription:
+        wire = await self._connect(_TIMEOUT_S)
+        try:
+            if isinstance(
+                reply := (await _exchange(wire, [(b"SSUBSCRIBE", channel)], _TIMEOUT_S))[0], Exception
+            ):
+                raise reply
+        except BaseException:
+            await wire.close()
+            raise
+        return Subscription(wire, channel)
 
     async def _pipeline(self, items: list[tuple[str, Sequence[Call]]], durable: bool) -> list[list[Any]]:
         calls = [call for _, item in items for call in item]
@@ -212,3 +185,10 @@ class Node:
         if confirmed < (needed := max(needed, self.replicas)):
             raise TooFewReplicas(f"{confirmed} of {needed} replicas confirmed the write")
         return replies
+
+
+async def _exchange(wire: Wire, calls: Sequence[Call], timeout_s: float) -> list[Any]:
+    wire.send(calls)
+    if (replies := await wire.receive(len(calls), timeout_s)) is None:
+        raise TimeoutError
+    return replies

@@ -1,0 +1,155 @@
+"""The JSON header of a safetensors body. A model's table of tensors repeats, so it is cached."""
+
+import json
+import math
+import re
+from collections import Counter
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Annotated, Any, NamedTuple, TypeAlias
+
+import msgspec
+
+from gradwire.dtypes import BY_CODE, CODES, DType
+from gradwire.errors import Invalid, Unreadable
+
+Fields: TypeAlias = dict[str, Any]
+Layout: TypeAlias = Mapping[str, tuple[DType, tuple[int, ...]]]
+
+_METADATA = "__metadata__"
+_LEAD = b'{"__metadata__":{"gradwire":'
+_BAD_JSON = (ValueError, msgspec.DecodeError, RecursionError)
+_MOST_DIMENSIONS = 64  # NumPy's own limit
+# These bound the caches' memory.
+_CACHED_TABLES, _CACHED_TENSORS, _CACHED_BYTES = 16, 8192, 1 << 20
+
+_leading_fields = re.compile(re.escape(_LEAD) + rb'("(?:[^"\\]++|\\.)*+")').match
+_has_long_digits = re.compile(r"[-\s:,\[]\d{19}").search
+
+_Size = Annotated[int, msgspec.Meta(ge=0)]
+
+
+class _Slot(msgspec.Struct, gc=False):
+    dtype: str
+    shape: tuple[_Size, ...]
+    data_offsets: tuple[_Size, _Size]
+
+
+class Table(NamedTuple):
+    """Each tensor's name, shape, dtype and offset, and the size of all their data."""
+
+    places: list[tuple[str, tuple[int, ...], DType, int]]
+    size: int
+
+
+_read_entries = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+_read_slot = msgspec.json.Decoder(_Slot).decode
+_read_metadata = msgspec.json.Decoder(dict[str, str] | None).decode
+_read_text = msgspec.json.Decoder(str).decode
+_read_fields = msgspec.json.Decoder(dict[str, Any]).decode
+
+
+def write(fields: Mapping[str, Any], layout: Layout) -> tuple[bytes, Table]:
+    """The header with its length in front, and the table in the order of the data."""
+    lay_out = _lay_out if len(layout) <= _CACHED_TENSORS else _lay_out.__wrapped__
+    rest, table = lay_out(tuple(layout.items()))
+    text = b"".join((_LEAD, msgspec.json.encode(msgspec.json.encode(fields).decode()), rest))
+    padding = -(len(text) + 8) % 64
+    return b"".join(((len(text) + padding).to_bytes(8, "little"), text, b" " * padding)), table
+
+
+def read(header: bytes) -> tuple[Fields, Table]:
+    # The fields change from step to step, so they are cut out of what the cache is asked for.
+    if lead := _leading_fields(header):
+        header = b"".join((_LEAD, b'""', header[lead.end() :].rstrip(b" ")))
+    text, table = (_read_table if len(header) <= _CACHED_BYTES else _read_table.__wrapped__)(header)
+    where = f"{_METADATA}.gradwire"
+    try:
+        text = _read_text(lead[1]) if lead else text
+        fields = _read_fields(text)
+        if _has_long_digits(text):
+            fields = json.loads(text, parse_int=_within_64_bits)
+        # Each name has a colon, so only a spare colon calls for the slow search for a repeated name.
+        if text.count(":") != len(fields):
+            refuse_repeats(where, text)
+    except _BAD_JSON as error:
+        raise _unreadable(where, error) from None
+    return fields, table
+
+
+def refuse_repeats(where: str, text: bytes | str) -> None:
+    """Raises if an object in this valid JSON has a name twice. Fast parsers keep the last, in silence."""
+
+    def check(pairs: list[tuple[str, Any]]) -> None:
+        if len(dict(pairs)) != len(pairs):
+            name = Counter(name for name, _ in pairs).most_common(1)[0][0]
+            raise Unreadable(f"{where} names {name[:120]!r} twice")
+
+    json.loads(text, object_pairs_hook=check)
+
+
+@lru_cache(_CACHED_TABLES)
+def _lay_out(layout: tuple[tuple[str, tuple[DType, tuple[int, ...]]], ...]) -> tuple[bytes, Table]:
+    """What follows the fields in the header, and the table."""
+    slots: dict[str, _Slot | None] = dict.fromkeys(name for name, _ in layout)
+    if _METADATA in slots:
+        raise Invalid(f"{_METADATA!r} cannot be a tensor's name")
+    places, end = [], 0
+    # The header keeps the caller's order; the data puts wide types first, which aligns every tensor.
+    for name, (dtype, shape) in sorted(layout, key=lambda item: -item[1][0].itemsize):
+        start, end = end, end + math.prod(shape) * dtype.itemsize
+        places.append((name, shape, dtype, start))
+        slots[name] = _Slot(CODES[dtype], shape, (start, end))
+    return (b"}," if slots else b"}") + msgspec.json.encode(slots)[1:], Table(places, end)
+
+
+@lru_cache(_CACHED_TABLES)
+def _read_table(header: bytes) -> tuple[str, Table]:
+    """The fields as text, and the table in the order of the header."""
+    where = "header"
+    try:
+        entries = _read_entries(header)
+        where = _METADATA
+        names, metadata = len(entries), _read_metadata(entries.pop(_METADATA, b"null")) or {}
+        slots = {}
+        for where, entry in entries.items():
+            slots[where] = _read_slot(entry)
+        where = "header"
+        if header.count(b":") != names + 3 * len(slots) + len(metadata):
+            refuse_repeats("the safetensors header", header)
+    except _BAD_JSON as error:
+        raise _unreadable(where, error) from None
+    places = [(name, slot.shape, _dtype(name, slot), slot.data_offsets[0]) for name, slot in slots.items()]
+    end = 0
+    for first, last in sorted(slot.data_offsets for slot in slots.values()):
+        if first != end:
+            raise Unreadable(f"the safetensors data has a gap or an overlap at byte {min(first, end)}")
+        end = last
+    return metadata.get("gradwire", "{}"), Table(places, end)
+
+
+def _dtype(name: str, slot: _Slot) -> DType:
+    """The slot's dtype, once that and its shape are known to fill its bytes."""
+    dtype, size = BY_CODE.get(slot.dtype), slot.data_offsets[1] - slot.data_offsets[0]
+    if dtype is None:
+        raise Invalid(f"tensor {name[:120]!r} has dtype {slot.dtype[:20]!r}; use one of {', '.join(BY_CODE)}")
+    if len(slot.shape) <= _MOST_DIMENSIONS:
+        # NumPy refuses an empty tensor too, if its other lengths overflow.
+        span = math.prod(filter(None, slot.shape)) * dtype.itemsize
+        if span < 2**63 and size == (span if all(slot.shape) else 0):
+            return dtype
+    raise Unreadable(
+        f"tensor {name[:120]!r} has {size} bytes, which is not {slot.dtype} of shape "
+        f"{list(slot.shape[:_MOST_DIMENSIONS])}"
+    )
+
+
+def _within_64_bits(digits: str) -> int | float:
+    """JavaScript prints 1e20 as an integer, which neither the log nor a reply could hold as one."""
+    if len(digits) > 300:
+        raise ValueError("a number is too large")
+    return int(digits) if -(2**63) <= int(digits) < 2**64 else float(digits)
+
+
+def _unreadable(where: str, error: Exception) -> Unreadable:
+    return Unreadable(f"cannot read {where[:120]!r} of the safetensors file: {error}")
