@@ -9,10 +9,9 @@ import torch
 import gradwire.jax
 import gradwire.torch
 from benchmarks import models
-from benchmarks.timing import Timing, report, timed
+from benchmarks.timing import report, side_by_side, timed
 from tests.support.processes import Server
 
-_TURNS = 4
 _LARGEST_SLOWDOWN = 1.25
 
 
@@ -35,14 +34,6 @@ def with_jax(client, tensors):
     return optimizer.session, lambda: jax.block_until_ready(optimizer.step(tree))
 
 
-def side_by_side(steps, seconds):
-    """Takes turns, so that a change in the machine's or the disk's speed falls on both."""
-    turns = [[timed(step, seconds / _TURNS, 5, seconds / 16) for step in steps] for _ in range(_TURNS)]
-    for own in zip(*turns, strict=True):
-        calls = sum(timing.calls for timing in own)
-        yield Timing(sum(t.mean_ms * t.calls for t in own) / calls, max(t.p99_ms for t in own), calls)
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sizes", nargs="*", default=[*models.FLAT, *models.PUBLISHED])
@@ -53,7 +44,9 @@ def main():
         for work, adapter in (("torch step", with_torch), ("JAX step", with_jax)):
             with tempfile.TemporaryDirectory() as folder, Server(folder) as server, server.client() as client:
                 sessions, steps = zip(adapter(client, tensors), sdk(client, tensors), strict=True)
-                ours, plain = side_by_side(steps, arguments.seconds)
+                for step in steps:
+                    timed(step, 0, least=1, warm_s=2)
+                ours, plain = side_by_side(steps, arguments.seconds, least=9)
                 report(work, size, ours, plain, "SDK step", 1 / _LARGEST_SLOWDOWN)
                 for session in sessions:
                     session.delete()

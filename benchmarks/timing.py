@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+_TURNS = 4
+
 
 @dataclass
 class Timing:
@@ -15,15 +17,33 @@ class Timing:
     calls: int
 
 
+def _durations_ms(call, seconds, least):
+    times, end = [], time.perf_counter() + seconds
+    while len(times) < least or time.perf_counter() < end:
+        start = time.perf_counter()
+        call()
+        times.append(1e3 * (time.perf_counter() - start))
+    return times
+
+
+def _summary(times):
+    return Timing(float(np.mean(times)), float(np.percentile(times, 99)), len(times))
+
+
 def timed(call, seconds=5.0, least=10, warm_s=1.5):
     """The mean over at least `least` calls and `seconds`, after a warm-up that lets kernels compile."""
-    for duration_s, count in ((warm_s, 2), (seconds, least)):
-        times, end = [], time.perf_counter() + duration_s
-        while len(times) < count or time.perf_counter() < end:
-            start = time.perf_counter()
-            call()
-            times.append(1e3 * (time.perf_counter() - start))
-    return Timing(float(np.mean(times)), float(np.percentile(times, 99)), len(times))
+    _durations_ms(call, warm_s, 2)
+    return _summary(_durations_ms(call, seconds, least))
+
+
+def side_by_side(calls, seconds, least=3, between=lambda: None):
+    """Times warm calls in turns of `least` or more, so that a change in the machine's speed falls on all."""
+    times = [[] for _ in calls]
+    for _ in range(_TURNS):
+        for call, own in zip(calls, times, strict=True):
+            between()
+            own += _durations_ms(call, seconds / _TURNS, least)
+    return [*map(_summary, times)]
 
 
 def report(work, size, ours, theirs=None, against=None, target=None):

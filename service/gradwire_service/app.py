@@ -14,12 +14,12 @@ from gradwire.errors import Error, MethodNotAllowed, NoRoom, NotFound
 from gradwire_service import access, metrics, openapi, responses
 from gradwire_service.context import Context
 from gradwire_service.routes import OPERATIONS
-from gradwire_service.routes.tensors import step
 from gradwire_service.routing import BareRoute
 from gradwire_workers.schema import quoted
 
 _log = logging.getLogger("gradwire.requests")
-_STEP = re.compile("/v1/sessions/(?P<name>[^/]+)/step")
+# FastAPI's own layers would be a good part of a small request, so these routes are reached around them.
+_BUSIEST = re.compile("/v1/sessions/(?P<name>[^/]+)/(?:step|updates|parameters)")
 
 
 def build(context: Context) -> ASGIApp:
@@ -43,6 +43,12 @@ class App:
             api.router.add_api_route(
                 operation.path, operation.endpoint, methods=[operation.method], route_class_override=BareRoute
             )
+        self._busiest = {
+            (method, route.path.rpartition("/")[2]): (route.endpoint, route.get_route_handler())
+            for route in api.routes
+            if isinstance(route, BareRoute) and _BUSIEST.fullmatch(route.path)
+            for method in route.methods or ()
+        }
         for kind in (Error, HTTPException, MemoryError, Exception):
             api.add_exception_handler(kind, _refuse)
 
@@ -62,10 +68,10 @@ class App:
             try:
                 if token := self._gate.admit(path, scope["gradwire.headers"]):
                     await access.admit_participant(scope, token)
-                # FastAPI's own layers cost 28 µs, which is a good part of a small step.
-                if scope["method"] == "POST" and (found := _STEP.fullmatch(path)):
-                    scope["endpoint"], scope["path_params"] = step, found.groupdict()
-                    respond = await step(Request(scope, receive))
+                found = _BUSIEST.fullmatch(path)
+                if found and (direct := self._busiest.get((scope["method"], path.rpartition("/")[2]))):
+                    (scope["endpoint"], handle), scope["path_params"] = direct, found.groupdict()
+                    respond = await handle(Request(scope, receive))
             except Exception as error:
                 respond = await _refuse(Request(scope), error)
                 if not isinstance(error, Error | MemoryError):

@@ -89,6 +89,7 @@ class _Filling(asyncio.BufferedProtocol):
         self._connection.moved_bytes += nbytes
         self._report(self._filled)
         if self._filled == len(self._body):
+            del self._body, self._report  # the transport keeps this object until the next body
             self._connection.end_filling()
 
     def connection_lost(self, exc: Exception | None) -> None:

@@ -43,6 +43,7 @@ class Participant:
         self._timeout_s = timeout_s
         self.status: Json = {}
         self._welcomed_under = ""  # while this revision holds, the next round needs no look at the status
+        self._usual_wait_s = 0.0
         self.errors: dict[str, Tensor] = {}
         self.own: Parameters | None = None  # in elastic mode a client goes on from its own parameters
         self.place = (0, 0)  # the version and the round, as last seen
@@ -51,7 +52,8 @@ class Participant:
 
     def next_base(self) -> Plan[Parameters | None]:
         """The parameters to train from, once this client may contribute; None after the last version."""
-        end, wait_s = time.monotonic() + self._timeout_s, _FIRST_POLL_S
+        start = time.monotonic()
+        end, wait_s = start + self._timeout_s, min(_FIRST_POLL_S + 2 * self._usual_wait_s, _LONGEST_POLL_S)
         base, awaited, after, self.awaited = None, self.awaited, self.awaited, None
         while True:
             if after is not None:
@@ -59,6 +61,7 @@ class Participant:
                 wait_s = min(2 * wait_s, _LONGEST_POLL_S)
             if base and after == awaited and base.info.get("revision") == self._welcomed_under:
                 self.place = base.version, base.info["round"]
+                self._usual_wait_s = max(time.monotonic() - start, 0.8 * self._usual_wait_s)
                 return base if base.version < self._last_version else None
             status = yield from self.session._status()
             if status["id"] != self.status.get("id"):

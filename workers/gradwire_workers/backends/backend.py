@@ -74,9 +74,10 @@ class Backend(ABC):
 
         One that is not leaves its parameter and state undefined.
         """
-        if not any(map(staged, updates)):
-            return self._launch(first_jobs(updates), len(updates))
-        return self._run_staged(updates)
+        for update in updates:
+            if update.rows is not None or not update.rule.elementwise:
+                return self._run_staged(updates)
+        return self._launch(first_jobs(updates), len(updates))
 
     def _run_staged(self, updates: Sequence[Update]) -> list[bool]:
         with self.device(), np.errstate(all="ignore"):

@@ -78,15 +78,26 @@ def first_kernel(update: Update) -> Kernel:
 
 def first_jobs(updates: Iterable[Update]) -> Iterator[Job]:
     """Neighbours are mostly of one session, and then share their kernel and the very tuple of scalars."""
-    rule = settings = None
+    last = None
     for update in updates:
-        p, noise, value, scale = update.parameter, update.noise, update.clip_value, update.scale
-        own = (update.scalars, update.limit, value, scale, p.itemsize, noise is None)
-        if update.rule is not rule or own != settings:
-            rule, settings, kernel = update.rule, own, first_kernel(update)
-            scalars = (*update.scalars, value or 0.0, scale or 0.0, update.limit)
-        given = (p, update.gradient) if noise is None else (p, update.gradient, noise)
-        yield kernel, given + update.state, scalars
+        p, noise = update.parameter, update.noise
+        if not (
+            last is not None
+            and update.scalars is last.scalars
+            and update.rule is last.rule
+            and update.scale == last.scale
+            and update.limit == last.limit
+            and update.clip_value == last.clip_value
+            and noise is last.noise
+            and p.dtype is last.parameter.dtype
+        ):
+            last, kernel = update, first_kernel(update)
+            scalars = (*update.scalars, update.clip_value or 0.0, update.scale or 0.0, update.limit)
+        yield (
+            kernel,
+            ((p, update.gradient) if noise is None else (p, update.gradient, noise)) + update.state,
+            scalars,
+        )
 
 
 def later_job(update: Update, stage: Fused) -> Job:

@@ -40,7 +40,9 @@ def spread(work: Callable[[int, slice | None], object], sizes: Sequence[int]) ->
             work(i, None)
         return
 
-    step = max(_PIECE, -(-large // (4 * threads * BLOCK)) * BLOCK)
+    # More parts even out the threads' loads, but each passes the GIL around once more.
+    shares = threads * min(4, 1 + large // (8 * threads * _PIECE))
+    step = -(-large // (shares * BLOCK)) * BLOCK
     parts = deque(
         (i, slice(start, start + step))
         for i, size in enumerate(sizes)

@@ -5,6 +5,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
 from typing import TypeVar, TypeVarTuple
 
 from gradwire_workers.backends import Backend, Update
@@ -31,7 +32,7 @@ class Compute:
         self.counts: Counter[str] = Counter()
         # Apart, so that a small session's replay never queues behind large updates.
         self._heavy, self._light = (ThreadPoolExecutor(4, f"gradwire-{kind}") for kind in ("heavy", "light"))
-        self._launches = Batcher(self._launch)
+        self._launches = Batcher(self.launch)
         self._wary_until = 0.0  # until then no launch is shared, so that a failure finds its one cause
 
     async def call(self, weight_bytes: int, work: Callable[[*A], T], *arguments: *A) -> T:
@@ -78,7 +79,8 @@ class Compute:
             require_finite(pending, self.backend.run([update for _, update in pending]))
         return pending
 
-    async def _launch(self, sessions: list[Sequence[Update]]) -> list[list[bool]]:
+    async def launch(self, sessions: list[Sequence[Update]]) -> list[list[bool]]:
+        """Runs many sessions' updates together, and says for each whether its result is finite."""
         self.counts["batches"] += 1
         self.counts["batched_writes"] += len(sessions)
         try:
@@ -88,4 +90,4 @@ class Compute:
                 raise
             self._wary_until = time.monotonic() + _WARY_S
             raise Spoiled from error
-        return [[next(finite) for _ in updates] for updates in sessions]
+        return [[*islice(finite, len(updates))] for updates in sessions]
