@@ -17,7 +17,7 @@ import msgspec
 import numpy as np
 
 from gradwire import codec
-from gradwire.dtypes import BY_CODE, BY_NAME, Tensor, is_float
+from gradwire.dtypes import BY_CODE, BY_NAME, MOST_DIMENSIONS, Tensor, is_float
 from gradwire.errors import Invalid, TooLarge, Unreadable
 from gradwire_service import json_tensors
 from gradwire_service.limits import Limits
@@ -166,7 +166,7 @@ class _Reader:
         if data is None:
             raise Invalid(f'{where} must be a number, a nested list or {{"shape": [...], "data": [...]}}')
         form = _Flat.parse(others, where, ["data"])
-        if len(form.shape) > json_tensors.MOST_DIMENSIONS or not all(0 <= n < 2**40 for n in form.shape):
+        if len(form.shape) > MOST_DIMENSIONS or not all(0 <= n < 2**40 for n in form.shape):
             raise Invalid(f"{where}: a shape is a few lengths, none of them negative")
         if math.prod(form.shape) != data.size or (data.ndim > 1 and data.shape != tuple(form.shape)):
             given = f"data of shape {list(data.shape)}" if data.ndim > 1 else f"{data.size} numbers"

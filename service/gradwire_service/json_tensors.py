@@ -11,10 +11,8 @@ from typing import Any
 import numpy as np
 import orjson
 
-from gradwire.dtypes import Tensor
+from gradwire.dtypes import MOST_DIMENSIONS, Tensor
 from gradwire.errors import Error, Invalid, NotFinite, Unreadable
-
-MOST_DIMENSIONS = 64  # NumPy's own limit
 
 # Numbers are parsed a piece at a time: that bounds both the Python floats alive and the hold on the GIL.
 _PIECE_BYTES = 1 << 17

@@ -2,11 +2,11 @@
 
 import math
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 
 import numpy as np
 import pytest
 from ml_dtypes import bfloat16
+from msgspec.structs import replace
 
 from gradwire_workers.backends import select
 from gradwire_workers.rules import resolve
@@ -165,13 +165,13 @@ def test_upload_takes_any_source(backend):
 
 def test_transfers_larger_than_any_buffer(backend):
     sources = [np.arange(size, dtype=np.int32) for size in (3, 13_000_001, *range(200))]
-    uploaded = backend.upload(sources, [np.dtype(np.int32)] * len(sources), copy=True)
+    uploaded = backend.upload(sources, [np.dtype(np.int32)] * len(sources))
     assert all(map(np.array_equal, fetch(backend, uploaded), sources))
 
 
-def test_a_read_only_gradient_is_not_copied_on_the_cpu_and_a_copy_is_ones_own(backend):
+def test_a_read_only_gradient_is_not_copied_on_the_cpu(backend):
     gradient = np.frombuffer(normal(2, 2).tobytes(), F32).reshape(2, 2)
-    (shared,), (own,) = backend.upload([gradient], [F32]), backend.upload([gradient], [F32], copy=True)
+    (shared,), (own,) = backend.upload([gradient], [F32]), backend.upload([gradient.copy()], [F32])
     assert (shared is gradient) == (backend.xp is np)
     update = Tensor(backend, SGD, gradient).update(gradient)
     assert backend.run([replace(update, parameter=own, gradient=shared)]) == [True]

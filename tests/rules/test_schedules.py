@@ -9,7 +9,7 @@ import torch
 from torch.optim import lr_scheduler as schedulers
 
 from gradwire.errors import Invalid
-from gradwire_workers.rules import resolve, resolve_schedule, schedule_catalog, schedule_from_key
+from gradwire_workers.rules import resolve, resolve_schedule, schedule_catalog
 from tests.rules.libraries import jax, keras, optax
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:keras")
@@ -108,7 +108,7 @@ CASES = [
 
 @pytest.mark.parametrize(("settings", "expected"), CASES, ids=[settings["name"] for settings, _ in CASES])
 def test_factors_are_the_librarys(settings, expected):
-    schedule = schedule_from_key(resolve_schedule(settings).key)
+    schedule = resolve_schedule(resolve_schedule(settings).settings())
     actual = [schedule.factor(k, {}) for k in range(STEPS)]
     np.testing.assert_allclose(actual, list(expected()), rtol=1e-6, atol=1e-9)
 

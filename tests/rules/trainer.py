@@ -15,7 +15,7 @@ def fetch(backend, arrays):
 
 
 def put(backend, array):
-    return backend.upload([array], [array.dtype], copy=True)[0]
+    return backend.upload([array.copy()], [array.dtype])[0]
 
 
 class Tensor:

@@ -6,7 +6,7 @@ from functools import cache
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Self, Union, get_args, get_origin
 
-from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, model_validator
 
 from gradwire.errors import Invalid
 
@@ -19,6 +19,15 @@ _KNOWN_AS = {
     **dict.fromkeys(("params", "weights"), "parameters"),
 }
 _SCALARS = {NoneType, bool, int, float, str}
+
+Positive = Annotated[float, Field(gt=0)]
+NonNegative = Annotated[float, Field(ge=0)]
+Count = Annotated[int, Field(ge=0, lt=2**53)]
+
+
+def unboxed(value: Any) -> Any:
+    """R writes `x` as `[x]`."""
+    return value[0] if isinstance(value, list) and len(value) == 1 else value
 
 
 def quoted(text: object) -> str:
@@ -59,9 +68,8 @@ def _tidy(field: str, value: Any, annotation: Any) -> Any:
         if isinstance(value, list) and any(isinstance(item, bool) for item in value):
             raise ValueError(f"{field} holds true or false, which is not a number")
         return value
-    if isinstance(value, list) and len(value) == 1:
-        value = value[0]
-    elif isinstance(value, list) and not value and dict in kinds:
+    value = unboxed(value)
+    if isinstance(value, list) and not value and dict in kinds:
         value = {}  # R's empty list
     elif isinstance(value, dict) and not value and NoneType in kinds and kinds <= _SCALARS:
         value = None  # R's NULL

@@ -10,7 +10,7 @@ from typing import Annotated, Any, NamedTuple, TypeAlias
 
 import msgspec
 
-from gradwire.dtypes import BY_CODE, CODES, DType
+from gradwire.dtypes import BY_CODE, CODES, MOST_DIMENSIONS, DType
 from gradwire.errors import Invalid, Unreadable
 
 Fields: TypeAlias = dict[str, Any]
@@ -19,7 +19,6 @@ Layout: TypeAlias = Mapping[str, tuple[DType, tuple[int, ...]]]
 _METADATA = "__metadata__"
 _LEAD = b'{"__metadata__":{"gradwire":'
 _BAD_JSON = (ValueError, msgspec.DecodeError, RecursionError)
-_MOST_DIMENSIONS = 64  # NumPy's own limit
 # These bound the caches' memory.
 _CACHED_TABLES, _CACHED_TENSORS, _CACHED_BYTES = 16, 8192, 1 << 20
 
@@ -133,14 +132,14 @@ def _dtype(name: str, slot: _Slot) -> DType:
     dtype, size = BY_CODE.get(slot.dtype), slot.data_offsets[1] - slot.data_offsets[0]
     if dtype is None:
         raise Invalid(f"tensor {name[:120]!r} has dtype {slot.dtype[:20]!r}; use one of {', '.join(BY_CODE)}")
-    if len(slot.shape) <= _MOST_DIMENSIONS:
+    if len(slot.shape) <= MOST_DIMENSIONS:
         # NumPy refuses an empty tensor too, if its other lengths overflow.
         span = math.prod(filter(None, slot.shape)) * dtype.itemsize
         if span < 2**63 and size == (span if all(slot.shape) else 0):
             return dtype
     raise Unreadable(
         f"tensor {name[:120]!r} has {size} bytes, which is not {slot.dtype} of shape "
-        f"{list(slot.shape[:_MOST_DIMENSIONS])}"
+        f"{list(slot.shape[:MOST_DIMENSIONS])}"
     )
 
 

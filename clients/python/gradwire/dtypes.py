@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 Tensor: TypeAlias = NDArray[Any]
 DType: TypeAlias = np.dtype[Any]
 
+MOST_DIMENSIONS = 64  # NumPy's own limit
+
 FLOATS: dict[str, DType] = {
     "F64": np.dtype("<f8"),
     "F32": np.dtype("<f4"),

@@ -7,14 +7,14 @@ from gradwire.errors import Invalid
 from gradwire_service import bodies, commands, replies, responses
 from gradwire_service.routing import NoQuery, fleet_of, query_of, route, session_of
 from gradwire_workers import tokens
-from gradwire_workers.contract import Verb
+from gradwire_workers.contract import ClientName, Verb
 from gradwire_workers.schema import Model
 
 _TOKENS = "/v1/sessions/{name}/tokens"
 
 
 class TokenRequest(Model):
-    client: str = Field(min_length=1, max_length=200, description="The name that it contributes under.")
+    client: ClientName = Field(description="The name that it contributes under.")
     expires_in_s: float | None = Field(None, gt=0, le=1e10, description="By default it does not expire.")
 
 

@@ -1,26 +1,40 @@
 """The contract of a backend, and the part of it that is the same on every device."""
 
-import dataclasses
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
+from functools import lru_cache
 from itertools import accumulate, islice
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from msgspec.structs import replace
 
+from gradwire_workers.backends.kernels import Job, first_jobs, later_job
+from gradwire_workers.backends.update import Array, Update
 from gradwire_workers.rules.stages import Begin, Fused, Norms, Stages
-
-from .kernels import Job, first_jobs, later_job
-from .update import Array, Update
 
 # The one order of every sum of squares. An array is cut into blocks. In a block, lane j adds up elements
 # j, j + LANES, ... in turn, and the upper half of the lanes is added to the lower until one is left.
 # The blocks' sums are then added in turn.
 BLOCK = 8192
 LANES = 128
+
+
+class Blocks(NamedTuple):
+    """How arrays of these `sizes` are cut. An empty one has one block, whose sum is 0."""
+
+    sizes: tuple[int, ...]
+    starts: list[int]  # each array's first block, and then the number of blocks
+    owners: np.ndarray  # each block's array
+
+
+@lru_cache(64)
+def _blocks(sizes: tuple[int, ...]) -> Blocks:
+    counts = [-(-size // BLOCK) or 1 for size in sizes]
+    return Blocks(sizes, [0, *accumulate(counts)], np.arange(len(sizes)).repeat(counts))
 
 
 class Backend(ABC):
@@ -42,10 +56,8 @@ class Backend(ABC):
             return array
 
     @abstractmethod
-    def upload(
-        self, arrays: Sequence[np.ndarray], dtypes: Sequence[np.dtype], *, copy: bool = False
-    ) -> list[Array]:
-        """The arrays on the device, contiguous and in these dtypes. Without `copy` they may share memory."""
+    def upload(self, arrays: Sequence[np.ndarray], dtypes: Sequence[np.dtype]) -> list[Array]:
+        """The arrays on the device, contiguous and in these dtypes. They may share memory."""
 
     @abstractmethod
     def download(self, arrays: Sequence[Array], outs: Sequence[np.ndarray]) -> None:
@@ -53,10 +65,12 @@ class Backend(ABC):
 
     def sum_squares(self, arrays: Sequence[Array]) -> list[float]:
         """Each array's sum of squares in float64, with the same bits on every backend."""
-        blocks = [-(-array.size // BLOCK) or 1 for array in arrays]
-        sums = self._block_sums(arrays, [0, *accumulate(blocks)])
+        if not arrays:
+            return []
+        blocks = _blocks(tuple([array.size for array in arrays]))
+        sums = self._block_sums(arrays, blocks)
         if len(sums) > len(arrays):
-            sums = np.bincount(np.arange(len(arrays)).repeat(blocks), sums)  # adds in turn, unlike `sum`
+            sums = np.bincount(blocks.owners, sums)  # adds in turn, unlike `sum`
         return sums.tolist()  # type: ignore[no-any-return]
 
     def accumulate(self, total: Array, value: Array, base: Array | None, factor: float) -> None:
@@ -103,7 +117,7 @@ class Backend(ABC):
                 with suppress(StopIteration):
                     match stages[i].send(answer):
                         case Begin() as stage:
-                            (jobs[i],) = first_jobs([dataclasses.replace(updates[i], state=stage.arrays)])
+                            (jobs[i],) = first_jobs([replace(updates[i], state=stage.arrays)])
                         case Fused() as stage:
                             jobs[i] = later_job(updates[i], stage)
                         case Norms() as stage:
@@ -135,8 +149,8 @@ class Backend(ABC):
         """Runs `count` jobs, and says for each whether all that it stored is finite."""
 
     @abstractmethod
-    def _block_sums(self, arrays: Sequence[Array], starts: list[int]) -> np.ndarray:
-        """The sums of all blocks; those of array i begin at `starts[i]`. An empty array has one, of 0."""
+    def _block_sums(self, arrays: Sequence[Array], blocks: Blocks) -> np.ndarray:
+        """The sum of squares of each block."""
 
 
 def accumulate_in_pieces(step: int, total: Array, value: Array, base: Array | None, factor: float) -> None:
@@ -162,4 +176,4 @@ def _gather(update: Update, rows: Array | None) -> Update:
     if rows is None:
         return update
     parameter, *state = (array.take(rows, axis=0) for array in _written(update))
-    return dataclasses.replace(update, parameter=parameter, state=tuple(state), rows=None)
+    return replace(update, parameter=parameter, state=tuple(state), rows=None)

@@ -9,11 +9,11 @@ from queue import SimpleQueue
 import cupy
 import numpy as np
 
-from .backend import Backend
-from .cuda_launch import Compiled, Launches, pinned
-from .cuda_source import copy_source
-from .numpy_backend import flat_view
-from .update import Array
+from gradwire_workers.backends.backend import Backend
+from gradwire_workers.backends.cuda_launch import Compiled, Launches, pinned
+from gradwire_workers.backends.cuda_source import copy_source
+from gradwire_workers.backends.numpy_backend import flat_view
+from gradwire_workers.backends.update import Array
 
 BUFFER_BYTES = 16 << 20
 _CONCURRENT_TRANSFERS = 2
@@ -90,7 +90,7 @@ class Transfers:
             for buffer in _loads(buffers, [array.ravel() for array in arrays], outs):
                 buffer.copied.synchronize()
                 self._host.download(buffer.host, buffer.staged)
-                launches.launch(self._copy, buffer.sizes, buffer.there, buffer.here)
+                launches.launch(self._copy, buffer.sizes, 0, buffer.there, buffer.here)
                 buffer.copied.record()
 
     def download(self, arrays: Sequence[Array], outs: Sequence[np.ndarray]) -> None:
@@ -98,7 +98,7 @@ class Transfers:
         with self._buffers() as buffers, Launches() as launches:
             previous = None
             for buffer in _loads(buffers, hosts, arrays):
-                launches.launch(self._copy, buffer.sizes, buffer.here, buffer.there)
+                launches.launch(self._copy, buffer.sizes, 0, buffer.here, buffer.there)
                 buffer.copied.record()
                 self._empty(previous)
                 previous = buffer

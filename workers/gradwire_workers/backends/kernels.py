@@ -8,11 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from gradwire_workers.backends.trace import Program, trace
+from gradwire_workers.backends.update import Array, Update
 from gradwire_workers.rules import Rule
 from gradwire_workers.rules.stages import Fused, Value
-
-from .trace import Program, trace
-from .update import Array, Update
 
 Function = Callable[..., tuple[Value, ...]]
 
@@ -78,26 +77,26 @@ def first_kernel(update: Update) -> Kernel:
 
 def first_jobs(updates: Iterable[Update]) -> Iterator[Job]:
     """Neighbours are mostly of one session, and then share their kernel and the very tuple of scalars."""
-    last = None
+    last: Update | None = None
     for update in updates:
         p, noise = update.parameter, update.noise
-        if not (
+        alike = (
             last is not None
-            and update.scalars is last.scalars
             and update.rule is last.rule
             and update.scale == last.scale
-            and update.limit == last.limit
             and update.clip_value == last.clip_value
             and noise is last.noise
             and p.dtype is last.parameter.dtype
-        ):
-            last, kernel = update, first_kernel(update)
-            scalars = (*update.scalars, update.clip_value or 0.0, update.scale or 0.0, update.limit)
-        yield (
-            kernel,
-            ((p, update.gradient) if noise is None else (p, update.gradient, noise)) + update.state,
-            scalars,
         )
+        if not alike:
+            kernel = first_kernel(update)
+        if not (alike and last and update.scalars is last.scalars and update.limit == last.limit):
+            last, scalars = (
+                update,
+                (*update.scalars, update.clip_value or 0.0, update.scale or 0.0, update.limit),
+            )
+        given = (p, update.gradient) if noise is None else (p, update.gradient, noise)
+        yield kernel, given + update.state, scalars
 
 
 def later_job(update: Update, stage: Fused) -> Job:

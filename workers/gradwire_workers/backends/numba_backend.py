@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from .kernels import Kernel
-from .numpy_backend import Loop, NumpyBackend
+from gradwire_workers.backends.kernels import Kernel
+from gradwire_workers.backends.numpy_backend import Loop, NumpyBackend
 
 _log = logging.getLogger("gradwire.numba")
 

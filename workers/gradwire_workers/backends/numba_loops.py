@@ -8,10 +8,10 @@ import numba
 import numpy as np
 from ml_dtypes import bfloat16
 
-from .backend import BLOCK, LANES
-from .kernels import Kernel
-from .numpy_backend import Loop
-from .trace import Program
+from gradwire_workers.backends.backend import BLOCK, LANES
+from gradwire_workers.backends.kernels import Kernel
+from gradwire_workers.backends.numpy_backend import Loop
+from gradwire_workers.backends.trace import Program
 
 _OPERATIONS = {
     "constant": "real({})",

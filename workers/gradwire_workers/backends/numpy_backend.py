@@ -7,10 +7,10 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from .backend import BLOCK, LANES, Backend, accumulate_in_pieces
-from .kernels import Job, Kernel
-from .threads import SMALL, spread
-from .update import Array
+from gradwire_workers.backends.backend import BLOCK, LANES, Backend, Blocks, accumulate_in_pieces
+from gradwire_workers.backends.kernels import Job, Kernel
+from gradwire_workers.backends.threads import SMALL, spread
+from gradwire_workers.backends.update import Array
 
 _PIECE = 4 * BLOCK
 
@@ -88,13 +88,11 @@ class NumpyBackend(Backend):
         memory = np.empty(size * dtype.itemsize + 64, np.uint8)
         return np.ndarray(shape, dtype, memory, -memory.ctypes.data % 64)
 
-    def upload(
-        self, arrays: Sequence[np.ndarray], dtypes: Sequence[np.dtype], *, copy: bool = False
-    ) -> list[Array]:
+    def upload(self, arrays: Sequence[np.ndarray], dtypes: Sequence[np.dtype]) -> list[Array]:
         results, sources, targets = [], [], []
         for array, dtype in zip(arrays, dtypes, strict=True):
             flags = array.flags
-            if copy or array.dtype != dtype or not (flags.c_contiguous and flags.aligned):
+            if array.dtype != dtype or not (flags.c_contiguous and flags.aligned):
                 sources.append(array)
                 targets.append(array := self._empty(array.shape, np.dtype(dtype)))
             results.append(array)
@@ -118,7 +116,8 @@ class NumpyBackend(Backend):
         if pairs:
             spread(work, [target.size for _, target in pairs])
 
-    def _block_sums(self, arrays: Sequence[Array], starts: list[int]) -> np.ndarray:
+    def _block_sums(self, arrays: Sequence[Array], blocks: Blocks) -> np.ndarray:
+        starts = blocks.starts
         sums = np.empty(starts[-1])
 
         def work(i: int, part: slice | None) -> None:
@@ -127,7 +126,7 @@ class NumpyBackend(Backend):
                 array, out = array[part], out[part.start // BLOCK : part.stop // BLOCK]
             self._sum_loop(array.dtype)(array, out)
 
-        spread(work, [array.size for array in arrays])
+        spread(work, blocks.sizes)
         return sums
 
     def _launch(self, jobs: Iterable[Job], count: int) -> list[bool]:

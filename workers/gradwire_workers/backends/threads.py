@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from functools import cache
 from queue import SimpleQueue
 
-from .backend import BLOCK
+from gradwire_workers.backends.backend import BLOCK
 
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 

@@ -1,8 +1,8 @@
 """What a backend is asked to do."""
 
-from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+import msgspec
 import numpy as np
 
 from gradwire_workers.rules import Rule
@@ -10,8 +10,7 @@ from gradwire_workers.rules import Rule
 Array: TypeAlias = Any  # a NumPy or CuPy array
 
 
-@dataclass(slots=True)
-class Update:
+class Update(msgspec.Struct, gc=False):
     """One step of one tensor. The arrays are C-contiguous and share one dtype, float32 or float64."""
 
     rule: Rule

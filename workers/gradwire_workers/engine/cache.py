@@ -6,7 +6,7 @@ from collections import OrderedDict
 from collections.abc import Callable
 
 from gradwire.errors import NoRoom, Overloaded
-from gradwire_workers.engine.resident import SPARE_LOG_BYTES, Resident
+from gradwire_workers.engine.resident import LOG_ALLOWANCE_BYTES, Resident
 from gradwire_workers.schema import quoted
 
 _SESSION_OVERHEAD_BYTES = 8 << 10
@@ -26,9 +26,9 @@ class Cache:
         self._missing_bytes = 0
 
     @property
-    def spare_log_bytes(self) -> int:
+    def log_allowance_bytes(self) -> int:
         """Each session's share. A small worker has less, since the logs of sessions that it evicts stay."""
-        return min(SPARE_LOG_BYTES, self.capacity_bytes // 64) // max(1, len(self.residents))
+        return min(LOG_ALLOWANCE_BYTES, self.capacity_bytes // 64) // max(1, len(self.residents))
 
     def get(self, name: str) -> Resident | None:
         if name in self.residents:

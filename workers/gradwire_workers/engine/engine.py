@@ -146,7 +146,7 @@ class Engine:
                 raise
             return await loader.wreck(self._link, self._compute, name)
         # At once, since a session that is evicted after every command would never have its turn for one.
-        if resident and resident.snapshot_due(0, self._cache.spare_log_bytes):
+        if resident and resident.snapshot_due(0, self._cache.log_allowance_bytes):
             with suppress(MemoryError):
                 await self._snapshots.take(name, resident)
         return resident
@@ -215,7 +215,7 @@ class Engine:
                     await self._writer.write(fresh, verbs.instead(command, error), None, 0, None)
                 raise HeadMoved from None
             # Now, before the next round's first contribution forbids it.
-            if resident.snapshot_due(0, self._cache.spare_log_bytes):
+            if resident.snapshot_due(0, self._cache.log_allowance_bytes):
                 await self._snapshots.take(name, resident)
 
     async def _delete(self, command: Command, ticket: Ticket | None) -> Reply:

@@ -16,7 +16,8 @@ _RECEIPTS_KEPT = 1000
 _ENTRY_COST_BYTES = 256 << 10  # replaying any entry takes about as long as loading this much
 _LEAST_ENTRY_COST_BYTES = 8 << 10
 _LEAST_LOG_BYTES = 1 << 20
-SPARE_LOG_BYTES = 12 << 20  # shared by a worker's sessions: it spares small ones most of their snapshots
+_LOG_STATES = 3.7  # with an upload; beside two snapshots, that keeps Redis under six times the state
+LOG_ALLOWANCE_BYTES = 16 << 20  # shared by a worker's sessions: it spares small ones most snapshots
 
 
 def log_cost(blob: Blob | None, footprint: int) -> int:
@@ -71,12 +72,11 @@ class Resident:
                 expired.append(key)
         return expired
 
-    # Redis holds two snapshots, the log and an upload at the worst moment. These keep that under six states.
-
-    def snapshot_due(self, entry_bytes: int, spare_bytes: int) -> bool:
-        return self.log_bytes + 2 * entry_bytes > max(3.6 * self.footprint + spare_bytes, _LEAST_LOG_BYTES)
+    def snapshot_due(self, entry_bytes: int, allowance_bytes: int) -> bool:
+        # The margin lets small entries, such as sparse steps, go on while the snapshot is staged.
+        margin = max(2 * entry_bytes, self.footprint // 10)
+        return self.log_bytes + margin > max(_LOG_STATES * self.footprint, allowance_bytes, _LEAST_LOG_BYTES)
 
     def must_wait_for_snapshot(self, entry_bytes: int) -> bool:
-        return (
-            self.log_bytes + 2 * entry_bytes > 3.7 * self.footprint + SPARE_LOG_BYTES + 4 * _LEAST_LOG_BYTES
-        )
+        limit = max(_LOG_STATES * self.footprint, LOG_ALLOWANCE_BYTES) + 4 * _LEAST_LOG_BYTES
+        return self.log_bytes + 2 * entry_bytes > limit

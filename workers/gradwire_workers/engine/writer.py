@@ -87,7 +87,7 @@ class Writer:
         cost = log_cost(write.payload.blob if write.payload else None, footprint)
         resident.advance(session, write, footprint, cost)
         self._cache.keep(name, resident)
-        if resident.snapshot_due(cost, self._cache.spare_log_bytes):
+        if resident.snapshot_due(cost, self._cache.log_allowance_bytes):
             self._snapshots.request(name, resident)
         seconds = self.seconds
         seconds["decide"] += decided - started

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, model_validator
 
 from gradwire.errors import Invalid
-from gradwire_workers.schema import Model
+from gradwire_workers.schema import Count, Model
 
 MOST_CLIENTS = 100_000
 
@@ -100,7 +100,7 @@ class Federation(Model):
     staleness_exponent: Annotated[float, Field(ge=0, le=16)] | None = Field(
         None, description="A contribution that is s versions stale counts (1 + s)^-exponent; by default 0.5."
     )
-    max_staleness: Annotated[int, Field(ge=0, lt=2**53)] | None = Field(
+    max_staleness: Count | None = Field(
         None, description="A contribution that is more versions behind gets 409; by default none does."
     )
     alpha: Annotated[float, Field(gt=0, le=1)] | None = Field(

@@ -1,8 +1,8 @@
 """Update rules and schedules: their settings, and their arithmetic, written once for every backend."""
 
-from .registry import catalog, from_key, resolve, resolve_schedule, schedule_catalog, schedule_from_key
-from .rule import Progress, Rule, Slot
-from .schedule import Schedule
+from gradwire_workers.rules.registry import catalog, from_key, resolve, resolve_schedule, schedule_catalog
+from gradwire_workers.rules.rule import Progress, Rule, Slot
+from gradwire_workers.rules.schedule import Schedule
 
 __all__ = [
     "Progress",
@@ -14,5 +14,4 @@ __all__ = [
     "resolve",
     "resolve_schedule",
     "schedule_catalog",
-    "schedule_from_key",
 ]

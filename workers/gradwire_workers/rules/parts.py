@@ -5,9 +5,10 @@ from typing import Any, Literal, Self
 import numpy as np
 from pydantic import model_validator
 
-from .named import Decay, NonNegative
-from .rule import Memory, Rule, Scalars
-from .stages import Value
+from gradwire_workers.rules.named import Decay
+from gradwire_workers.rules.rule import Memory, Rule, Scalars
+from gradwire_workers.rules.stages import Value
+from gradwire_workers.schema import NonNegative
 
 
 def ratio(numerator: Value, denominator: Value, eps: float) -> Value:

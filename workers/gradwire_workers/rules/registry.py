@@ -11,11 +11,10 @@ from typing import Any
 import msgspec
 
 from gradwire.errors import Invalid
-from gradwire_workers.schema import quoted, suggestion
-
-from . import optimizers, schedules
-from .rule import Name, Rule
-from .schedule import Schedule
+from gradwire_workers.rules import optimizers, schedules
+from gradwire_workers.rules.rule import Name, Rule
+from gradwire_workers.rules.schedule import Schedule
+from gradwire_workers.schema import quoted, suggestion, unboxed
 
 # What a library does in all of its optimizers.
 CONVENTIONS: dict[str, dict[str, Any]] = {
@@ -43,8 +42,7 @@ SCHEDULES: dict[str, type[Schedule]] = {name: kind for kind in _classes(schedule
 
 
 def _choose(given: object, known: Collection[str], where: str, problem: str) -> str:
-    if isinstance(given, list) and len(given) == 1:
-        given = given[0]
+    given = unboxed(given)
     if not isinstance(given, str):
         raise Invalid(f"{where}: must be one of {', '.join(known)}")
     if given.lower() not in known:
@@ -77,11 +75,6 @@ def resolve_schedule(settings: Mapping[str, Any], where: str = "schedule") -> Sc
 @lru_cache(maxsize=4096)
 def from_key(key: str) -> Rule:
     return resolve(msgspec.json.decode(key))
-
-
-@lru_cache(maxsize=4096)
-def schedule_from_key(key: str) -> Schedule:
-    return resolve_schedule(msgspec.json.decode(key))
 
 
 def _schema(kind: type[Rule | Schedule], name: str, defaults: Mapping[str, Any]) -> dict[str, Any]:

@@ -9,9 +9,9 @@ import msgspec
 from pydantic import Field
 
 from gradwire.errors import Invalid
-
-from .named import Named, NonNegative
-from .stages import Stages, Value
+from gradwire_workers.rules.named import Named
+from gradwire_workers.rules.stages import Stages, Value
+from gradwire_workers.schema import NonNegative
 
 Memory = dict[str, float]
 Scalars = dict[str, float]
@@ -115,6 +115,11 @@ class Rule(Named):
     def _all_scalars(self, t: int, lr: float, memory: Memory) -> Scalars:
         decay = self.weight_decay
         return {"weight_decay": decay, "shrink": 1 - lr * decay, **self.scalars(t, lr, memory)}
+
+    @cached_property
+    def key(self) -> str:
+        """The settings as canonical JSON."""
+        return msgspec.json.encode(self.settings(), order="sorted").decode()
 
     @cached_property
     def scalar_names(self) -> tuple[str, ...]:

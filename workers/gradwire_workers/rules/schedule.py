@@ -7,9 +7,9 @@ from typing import ClassVar
 from pydantic import Field
 
 from gradwire.errors import Invalid
-
-from .named import Count, Named, NonNegative
-from .rule import Rule
+from gradwire_workers.rules.named import Named
+from gradwire_workers.rules.rule import Rule
+from gradwire_workers.schema import Count, NonNegative
 
 
 class Schedule(Named):

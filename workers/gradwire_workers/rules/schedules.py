@@ -8,9 +8,10 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from .named import Count, Decay, Fraction, Length, NonNegative, Positive
-from .rule import Rule
-from .schedule import Schedule
+from gradwire_workers.rules.named import Decay, Fraction, Length
+from gradwire_workers.rules.rule import Rule
+from gradwire_workers.rules.schedule import Schedule
+from gradwire_workers.schema import Count, NonNegative, Positive
 
 
 def _cosine(share: float) -> float:

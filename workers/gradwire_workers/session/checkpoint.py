@@ -9,13 +9,13 @@ from pydantic import Field, model_validator
 from gradwire.dtypes import BY_NAME, FLOATS, is_float
 from gradwire.errors import Invalid
 from gradwire_workers.rules import Progress
-from gradwire_workers.schema import Model, quoted
+from gradwire_workers.schema import Count, Model, NonNegative, quoted
 from gradwire_workers.session import checks, lifecycle, parameters
 from gradwire_workers.session.command import Reply
 from gradwire_workers.session.decision import Decision, Request
 from gradwire_workers.session.effects import Assign
 from gradwire_workers.session.policy import Policy
-from gradwire_workers.session.settings import Changes, Count, NotNegative, Settings
+from gradwire_workers.session.settings import Changes, Settings
 from gradwire_workers.session.state import FORMAT, Round, Session
 
 
@@ -25,7 +25,7 @@ class TensorProgress(Model):
 
 
 class Released(Model):
-    noise_multiplier: NotNegative
+    noise_multiplier: NonNegative
     rounds: Annotated[int, Field(ge=1, lt=2**53)]
 
 

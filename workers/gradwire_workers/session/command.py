@@ -1,6 +1,6 @@
 """What the service asks of a worker, and what it gets back."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Literal
 
 import msgspec
@@ -43,7 +43,6 @@ class Reply:
     fields: dict[str, Any]
     body: Tensor | None = None
     head: str = ""
-    renderings: dict[Any, Any] = field(default_factory=dict)  # other forms, for all who share this reply
 
 
 UNCHANGED = 304

@@ -8,7 +8,7 @@ from typing import Any
 
 from gradwire.errors import Invalid
 from gradwire_workers.rules import Rule, resolve, resolve_schedule
-from gradwire_workers.schema import quoted, suggestion
+from gradwire_workers.schema import quoted, suggestion, unboxed
 from gradwire_workers.session.settings import Changes, Group, Settings
 
 
@@ -33,14 +33,10 @@ class Matcher:
 matcher_of = lru_cache(256)(Matcher)
 
 
-def _one(value: Any) -> Any:
-    return value[0] if isinstance(value, list) and len(value) == 1 else value
-
-
 def _derive(base: Rule, given: Mapping[str, Any], where: str) -> tuple[Rule, bool]:
     """`base` with overrides, or a rule of its own if `given` names another or another preset; and which."""
     same = {"name": base.name, "preset": base.settings().get("preset")}
-    if all(str(_one(given[key])).lower() == same[key] for key in same if key in given):
+    if all(str(unboxed(given[key])).lower() == same[key] for key in same if key in given):
         overrides = {key: value for key, value in given.items() if key not in same}
         return (base.changed(overrides, where) if overrides else base), True
     return resolve({"name": base.name, **given}, where), False

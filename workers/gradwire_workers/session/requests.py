@@ -5,12 +5,12 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from gradwire_workers.federation.settings import ClientName, Cohort
-from gradwire_workers.schema import Model
-from gradwire_workers.session.settings import Changes, Count, FloatName, Group
+from gradwire_workers.schema import Count, Model, unboxed
+from gradwire_workers.session.settings import Changes, FloatName, Group
 
 
 def _number(value: Any) -> Any:
-    value = value[0] if isinstance(value, list) and len(value) == 1 else value
+    value = unboxed(value)
     if isinstance(value, bool):
         raise ValueError("a metric is a number, not true or false")
     return value

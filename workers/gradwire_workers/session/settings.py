@@ -5,11 +5,8 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from gradwire_workers.federation.settings import Federation
-from gradwire_workers.schema import Model
+from gradwire_workers.schema import Count, Model, NonNegative, Positive
 
-Positive = Annotated[float, Field(gt=0)]
-NotNegative = Annotated[float, Field(ge=0)]
-Count = Annotated[int, Field(ge=0, lt=2**53)]
 Pattern = Annotated[str, Field(min_length=1, max_length=4096)]
 FloatName = Literal["float64", "float32", "float16", "bfloat16"]
 
@@ -39,7 +36,7 @@ class Clip(Model):
 class Noise(Model):
     """Gaussian noise of variance scale / (1 + steps so far)^decay, added after clipping. Not privacy."""
 
-    scale: NotNegative = 0.01
+    scale: NonNegative = 0.01
     decay: Annotated[float, Field(ge=0, le=16)] = 0.55
     seed: Count = 0
 

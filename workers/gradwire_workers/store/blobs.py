@@ -3,6 +3,8 @@
 import asyncio
 import secrets
 import time
+from collections import deque
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -18,7 +20,9 @@ from gradwire_workers.store.script import Call, Script
 CHUNK_BYTES = (1 << 20) - 64
 INLINE_BYTES = 32 << 10
 STAGED_TTL_S = 300
-_CHUNKS_A_TRIP = 4
+_CHUNKS_A_TRIP = 2
+_TRIPS_AT_ONCE = 2  # so that the next one is in the socket while Redis syncs
+_CHUNKS_A_LOAD = 4
 
 # Only chunks that still expire: a commit may have adopted them even though its reply never came.
 _DISCARD = Script(
@@ -137,24 +141,36 @@ class Payload:
         return calls
 
     async def _stage_whole_chunks(self) -> None:
-        while (ready := (self._filled - self._staged - 1) // CHUNK_BYTES) > 0:
-            end = self._staged + min(ready, _CHUNKS_A_TRIP) * CHUNK_BYTES
-            calls = self._calls(end)
-            if time.monotonic() - self._renewed_at > STAGED_TTL_S / 4:
-                self._renewed_at = time.monotonic()
-                earlier = (keys.chunk(self._prefix, self._id, i) for i in range(self._staged // CHUNK_BYTES))
-                calls += [(b"EXPIRE", key, STAGED_TTL_S, b"XX") for key in earlier]
-            # As one transaction they cost Redis one fsync, not one each.
-            await self._link.transfer(self._prefix, (b"MULTI",), *calls, (b"EXEC",))
-            self._staged = end
+        trips: deque[asyncio.Task[Any]] = deque()
+        try:
+            while True:
+                while len(trips) < _TRIPS_AT_ONCE and (calls := self._next_trip()):
+                    trips.append(asyncio.create_task(self._link.transfer(self._prefix, *calls)))
+                if not trips:
+                    break
+                await trips.popleft()
+        finally:
+            await asyncio.gather(*trips, return_exceptions=True)
         self._staging = None  # after a failure it stays, for `remainder` to raise
+
+    def _next_trip(self) -> list[Call]:
+        if (ready := (self._filled - self._staged - 1) // CHUNK_BYTES) <= 0:
+            return []
+        end = self._staged + min(ready, _CHUNKS_A_TRIP) * CHUNK_BYTES
+        calls = self._calls(end)
+        if time.monotonic() - self._renewed_at > STAGED_TTL_S / 4:
+            self._renewed_at = time.monotonic()
+            earlier = (keys.chunk(self._prefix, self._id, i) for i in range(self._staged // CHUNK_BYTES))
+            calls += [(b"EXPIRE", key, STAGED_TTL_S, b"XX") for key in earlier]
+        self._staged = end
+        return [(b"MULTI",), *calls, (b"EXEC",)]  # as one transaction they cost Redis one fsync, not one each
 
 
 async def load(link: Link, session: str, blob: Blob) -> Tensor:
     prefix, checksum = keys.session(session), xxhash.xxh3_64(blob.inline or b"")
     data = buffers.allocate(blob.size) if blob.inline is None else np.frombuffer(blob.inline, np.uint8)
-    for first in range(0, blob.chunks, _CHUNKS_A_TRIP):
-        indices = range(first, min(first + _CHUNKS_A_TRIP, blob.chunks))
+    for first in range(0, blob.chunks, _CHUNKS_A_LOAD):
+        indices = range(first, min(first + _CHUNKS_A_LOAD, blob.chunks))
         chunks = await link.transfer(prefix, *((b"GET", keys.chunk(prefix, blob.id, i)) for i in indices))
         for index, chunk in zip(indices, chunks, strict=True):
             place = data.data[index * CHUNK_BYTES : (index + 1) * CHUNK_BYTES]

@@ -1,9 +1,9 @@
 from typing import Any
 
-from gradwire_workers.rules.named import NonNegative
 from gradwire_workers.rules.parts import Moments
 from gradwire_workers.rules.rule import Memory, Name, Scalars
 from gradwire_workers.rules.stages import Value
+from gradwire_workers.schema import NonNegative
 
 
 class AdaBelief(Moments):

@@ -2,10 +2,11 @@ from typing import Any
 
 import numpy as np
 
-from gradwire_workers.rules.named import Fraction, NonNegative
+from gradwire_workers.rules.named import Fraction
 from gradwire_workers.rules.parts import ratio
 from gradwire_workers.rules.rule import Memory, Name, Rule, Scalars
 from gradwire_workers.rules.stages import Value
+from gradwire_workers.schema import NonNegative
 
 
 class Adadelta(Rule):

@@ -1,9 +1,9 @@
 from typing import Any, Literal
 
-from gradwire_workers.rules.named import NonNegative
 from gradwire_workers.rules.parts import Accumulating, ratio, root
 from gradwire_workers.rules.rule import Memory, Name, Scalars
 from gradwire_workers.rules.stages import Value
+from gradwire_workers.schema import NonNegative
 
 
 class Adagrad(Accumulating):

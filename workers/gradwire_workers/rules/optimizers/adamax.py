@@ -2,10 +2,11 @@ from typing import Any, Literal
 
 import numpy as np
 
-from gradwire_workers.rules.named import Decay, NonNegative
+from gradwire_workers.rules.named import Decay
 from gradwire_workers.rules.parts import ratio
 from gradwire_workers.rules.rule import Memory, Name, Rule, Scalars
 from gradwire_workers.rules.stages import Value
+from gradwire_workers.schema import NonNegative
 
 
 class Adamax(Rule):

@@ -2,9 +2,9 @@ from typing import Any
 
 import numpy as np
 
-from gradwire_workers.rules.named import NonNegative
 from gradwire_workers.rules.rule import Memory, Name, Rule, Scalars
 from gradwire_workers.rules.stages import Value
+from gradwire_workers.schema import NonNegative
 
 
 class ASGD(Rule):

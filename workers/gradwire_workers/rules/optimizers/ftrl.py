@@ -3,10 +3,10 @@ from typing import Annotated, Any
 import numpy as np
 from pydantic import Field
 
-from gradwire_workers.rules.named import NonNegative
 from gradwire_workers.rules.parts import ratio
 from gradwire_workers.rules.rule import Memory, Name, Rule, Scalars
 from gradwire_workers.rules.stages import Value
+from gradwire_workers.schema import NonNegative
 
 
 class FTRL(Rule):

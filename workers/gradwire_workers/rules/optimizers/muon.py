@@ -4,10 +4,11 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from gradwire.errors import Invalid
-from gradwire_workers.rules.named import Decay, Positive
+from gradwire_workers.rules.named import Decay
 from gradwire_workers.rules.parts import moment_weights
 from gradwire_workers.rules.rule import Memory, Name, Rule, Scalars, Shape, Slot
 from gradwire_workers.rules.stages import Begin, Fused, Norms, Stages, Value, descend
+from gradwire_workers.schema import Positive
 
 
 class Muon(Rule):

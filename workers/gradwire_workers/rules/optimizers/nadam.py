@@ -1,9 +1,9 @@
 import math
 from typing import Literal
 
-from gradwire_workers.rules.named import NonNegative
 from gradwire_workers.rules.parts import Moments
 from gradwire_workers.rules.rule import Memory, Name
+from gradwire_workers.schema import NonNegative
 
 
 class Nadam(Moments):

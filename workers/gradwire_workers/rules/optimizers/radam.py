@@ -3,9 +3,9 @@ from typing import Annotated
 
 from pydantic import Field
 
-from gradwire_workers.rules.named import Positive
 from gradwire_workers.rules.parts import Moments
 from gradwire_workers.rules.rule import Memory, Name, Scalars
+from gradwire_workers.schema import Positive
 
 
 class RAdam(Moments):

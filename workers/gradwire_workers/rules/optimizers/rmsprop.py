@@ -3,10 +3,11 @@ from typing import Any, Literal, Self
 import numpy as np
 from pydantic import model_validator
 
-from gradwire_workers.rules.named import Fraction, NonNegative
+from gradwire_workers.rules.named import Fraction
 from gradwire_workers.rules.parts import Accumulating, HeavyBall, ratio, root
 from gradwire_workers.rules.rule import Memory, Name, Scalars
 from gradwire_workers.rules.stages import Value
+from gradwire_workers.schema import NonNegative
 
 
 class RMSprop(HeavyBall, Accumulating):

@@ -3,9 +3,9 @@ from typing import Annotated, Any, Self
 import numpy as np
 from pydantic import Field, model_validator
 
-from gradwire_workers.rules.named import NonNegative, Positive
 from gradwire_workers.rules.rule import Memory, Name, Rule, Scalars
 from gradwire_workers.rules.stages import Value
+from gradwire_workers.schema import NonNegative, Positive
 
 
 class Rprop(Rule):
