@@ -21,7 +21,7 @@ def main():
             session = client.create("bench", optimizer={"name": "adam"}, parameters=gradients)
             steps.append(partial(session.step, gradients))
             timed(steps[-1], 0, least=9, warm_s=3)
-        report("SDK step on the GPU", "25M", *side_by_side(steps, 0, least=9), "on the CPU", 1.0)
+        report("SDK step on the GPU", "25M", *side_by_side(steps, 0, least=10), "on the CPU", 1.0)
 
 
 if __name__ == "__main__":

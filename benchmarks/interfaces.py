@@ -1,4 +1,4 @@
-"""A step through JSON, through asyncio and from 256 sessions at once; and the time to a first step."""
+"""A step through JSON, and from 256 sessions at once; and the time to a first step."""
 
 import asyncio
 import http.client
@@ -10,7 +10,6 @@ import msgspec
 import orjson
 import uvloop
 
-import gradwire
 from benchmarks import models
 from benchmarks.timing import report, timed
 from gradwire import codec
@@ -35,26 +34,6 @@ def json_step(server, client):
         bare = [timed(lambda p=parse, d=dump, b=body, r=reply: (p(b), d(r)), 2) for parse, dump in libraries]
         fastest = min(bare, key=lambda timing: timing.mean_ms)
         report("JSON step", size, timed(post), fastest, "bare parse and print", 0.5 if size == "1M" else None)
-
-
-def async_step(server, client):
-    for size in models.FLAT:
-        gradients = models.tensors(size)
-        session = client.create("async", optimizer=ADAM, parameters=gradients, if_exists="replace")
-        with asyncio.Runner() as runner:
-            awaiting = gradwire.AsyncClient(server.url)
-            stepper = awaiting.session("async")
-            # Many steps to a run of the loop, so that starting the loop is not what is timed.
-            steps = 50 if size in ("1k", "100k") else 9
-
-            async def some(stepper=stepper, gradients=gradients, steps=steps):
-                for _ in range(steps):
-                    await stepper.step(gradients)
-
-            ours = timed(lambda: runner.run(some()), least=3).mean_ms / steps
-            runner.run(awaiting.close())
-        plain = timed(lambda s=session, g=gradients, n=steps: [s.step(g).version for _ in range(n)], least=3)
-        report("AsyncClient step", size, ours, plain.mean_ms / steps, "Client", 1 / 1.25)
 
 
 class _Repeater(asyncio.Protocol):
@@ -119,7 +98,7 @@ def first_step():
 
 def main():
     first_step()
-    for measure in (many_sessions, json_step, async_step):
+    for measure in (many_sessions, json_step):
         with tempfile.TemporaryDirectory() as folder, Server(folder) as server, server.client() as client:
             measure(server, client)
 

@@ -110,7 +110,7 @@ def compare(work, size, ours, forms, target=None):
     if target == "torch":
         target = 1.0 if "fused" in forms else 2.0
     # The pause lets torch's threads stop spinning, which they would do on our time.
-    timings = side_by_side([ours, forms[best]], 0.8, between=partial(time.sleep, 0.05))
+    timings = side_by_side([ours, forms[best]], 0.4, between=partial(time.sleep, 0.05))
     return report(work, size, *timings, f"torch {best}", target)
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-_TURNS = 4
+_LEAST_TURNS, _TURN_S = 4, 0.1
 
 
 @dataclass
@@ -38,11 +38,11 @@ def timed(call, seconds=5.0, least=10, warm_s=1.5):
 
 def side_by_side(calls, seconds, least=3, between=lambda: None):
     """Times warm calls in turns of `least` or more, so that a change in the machine's speed falls on all."""
-    times = [[] for _ in calls]
-    for _ in range(_TURNS):
+    times, turns = [[] for _ in calls], 0
+    while (turns := turns + 1) <= _LEAST_TURNS or sum(times[0]) < 1e3 * seconds:
         for call, own in zip(calls, times, strict=True):
             between()
-            own += _durations_ms(call, seconds / _TURNS, least)
+            own += _durations_ms(call, _TURN_S, least)
     return [*map(_summary, times)]
 
 

@@ -12,7 +12,7 @@ from redis.exceptions import RedisError
 # A snapshot frees the whole log at once. By default jemalloc would hand all that to the system, and take it
 # back a page fault at a time. `_purge` returns what stays unused. Redis's own jemalloc reads the second name.
 ENVIRONMENT = dict.fromkeys(
-    ("MALLOC_CONF", "JE_MALLOC_CONF"), "muzzy_decay_ms:-1,lg_extent_max_active_fit:30"
+    ("MALLOC_CONF", "JE_MALLOC_CONF"), "dirty_decay_ms:-1,lg_extent_max_active_fit:30"
 )
 LEAST_REWRITE_BYTES = 1 << 30
 

@@ -214,8 +214,8 @@ class Engine:
                 if fresh and fresh.head == resident.head:
                     await self._writer.write(fresh, verbs.instead(command, error), None, 0, None)
                 raise HeadMoved from None
-            # Now, before the next round's first contribution forbids it.
-            if resident.snapshot_due(0, self._cache.log_allowance_bytes):
+            # Between rounds a snapshot holds no sums and delays nobody, so one is taken at half the limit.
+            if resident.snapshot_due(resident.log_bytes // 2, self._cache.log_allowance_bytes):
                 await self._snapshots.take(name, resident)
 
     async def _delete(self, command: Command, ticket: Ticket | None) -> Reply:

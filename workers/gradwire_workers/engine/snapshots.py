@@ -31,7 +31,7 @@ class Snapshots:
     def request(self, name: str, resident: Resident) -> None:
         if not resident.snapshot_queued and resident.log_bytes and verbs.can_snapshot(resident.session):
             resident.snapshot_queued = True
-            self.tasks.start(self._in_turn(name, resident))
+            self.tasks.start(self._in_turn(name, resident, resident.log_bytes))
 
     async def take(self, name: str, resident: Resident) -> None:
         """Copies the session, whose turn the caller holds, and starts `resident.installing`."""
@@ -43,12 +43,13 @@ class Snapshots:
         place = (resident.head, resident.position, resident.log_bytes)
         resident.installing = self.tasks.start(self._install(name, resident, entry, body, *place))
 
-    async def _in_turn(self, name: str, resident: Resident) -> None:
+    async def _in_turn(self, name: str, resident: Resident, log_bytes: int) -> None:
         try:
             async with self._copies[resident.footprint > _LARGE_BYTES]:
                 await self._turns.take(name)
                 try:
-                    if self._cache.residents.get(name) is resident:
+                    # A shorter log means that a write which could not wait has had one taken meanwhile.
+                    if self._cache.residents.get(name) is resident and resident.log_bytes >= log_bytes:
                         await self.take(name, resident)
                 finally:
                     self._turns.release(name)
