@@ -116,3 +116,21 @@ def test_a_bad_header_is_named(header, words):
 
 def test_a_negative_zero_offset_is_zero():
     assert codec.decode(file(f"{{{W.replace('[0,', '[-0,')}}}"))[1]["w"].tolist() == [0.0]
+
+
+def test_a_table_that_was_read_before_lends_nothing_to_another_body():
+    first, second = (codec.pack({"n": n}, {"w": np.full(3, float(n))}) for n in (1, 22))
+    for n, body in ((1, first), (22, second), (1, first)):
+        fields, tensors = codec.decode(body)
+        assert (fields, tensors["w"].tolist()) == ({"n": n}, [n] * 3)
+    with pytest.raises(Unreadable, match="cut short: tensor 'w'"):
+        codec.decode(second[:-1])
+    with pytest.raises(Unreadable, match="1 bytes after"):
+        codec.decode(np.append(second, np.uint8(0)))
+
+
+@pytest.mark.parametrize("rest", ['},"__metadata__":{}}', ',"gradwire":"{}"}}'])
+def test_fields_given_twice_are_refused(rest):
+    header = ('{"__metadata__":{"gradwire":"{}"' + rest).encode()
+    with pytest.raises(Unreadable, match="twice"):
+        codec.decode(np.frombuffer(len(header).to_bytes(8, "little") + header, np.uint8))

@@ -31,6 +31,25 @@ def test_participants_keep_in_step(federate):
     assert session.parameters()["w"] == 12
 
 
+def test_a_participant_asks_for_the_status_only_when_the_session_has_changed(federate, monkeypatch):
+    session, asked = federate({"w": 0}, quorum=1), []
+    real = session._status
+    monkeypatch.setattr(session, "_status", lambda: asked.append(1) or real())
+    rounds = session.rounds("a", timeout_s=0.1)
+    assert [add(next(rounds), 1) for _ in range(4)] == [True] * 4
+    assert len(asked) == 1
+    session.set_cohort(["b"])
+    with pytest.raises(TimeoutError):
+        next(rounds)
+
+
+def test_what_a_federated_read_returns_can_be_put_back(federate, http):
+    url = f"/v1/sessions/{federate({'w': 7}, quorum=1).name}"
+    read = http.get(f"{url}/parameters").json()
+    assert (read["round"], read["revision"]) == (1, http.get(url).json()["revision"])
+    assert http.put(f"{url}/parameters", json=read).json()["version"] == 1
+
+
 def test_a_late_participant_moves_to_the_next_round_and_keeps_no_error_from_the_lost_one(federate):
     session = federate({"w": [0, 0]}, quorum=1)
     slow = session.rounds("slow", compression="int8")

@@ -25,8 +25,8 @@ class Wire(asyncio.Protocol):
         self._reader = hiredis.Reader(replyError=connection._parser.parse_error, protocolError=Disconnected)
         self._replies: deque[Any] = deque()
         self._wanted = 0
-        self._waiter: asyncio.Future[bool] | None = None
-        self._failure: Exception | None = None
+        self._waiter: asyncio.Future[None] | None = None
+        self._failure = ""
         self._transport.set_protocol(self)
 
     @classmethod
@@ -67,7 +67,7 @@ class Wire(asyncio.Protocol):
         if len(self._replies) >= count:
             return [self._replies.popleft() for _ in range(count)]
         if self._failure:
-            raise self._failure
+            raise Disconnected(self._failure)
         return None
 
     async def close(self) -> None:
@@ -82,9 +82,9 @@ class Wire(asyncio.Protocol):
             self._wake()
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._failure = Disconnected(str(exc or "the connection was closed"))
+        self._failure = str(exc or "") or "the connection was closed"
         self._wake()
 
     def _wake(self) -> None:
         if self._waiter and not self._waiter.done():
-            self._waiter.set_result(True)
+            self._waiter.set_result(None)
