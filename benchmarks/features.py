@@ -1,18 +1,21 @@
-"""Each feature through the SDK, on shapes that nothing was tuned to. Arguments choose among them."""
+"""Each feature, on shapes that nothing was tuned to. Arguments choose among them."""
 
 import asyncio
+import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
+import orjson
 from ml_dtypes import bfloat16
 
 import gradwire
 from benchmarks import models
 from benchmarks.timing import report, timed
-from tests.support.processes import Server
+from tests.support.processes import GRADWIRE, Server
 
 ADAM = {"name": "adam"}
 RNG = np.random.default_rng(0)
@@ -31,10 +34,22 @@ def once(call):
     return 1e3 * (time.perf_counter() - start)
 
 
+def command(server, *arguments):
+    subprocess.run([*GRADWIRE, *arguments, "--url", server.url], check=True, capture_output=True)
+
+
 def tiny_tensors(server, client):
     many = {f"layer{i}.weight": RNG.standard_normal(37, np.float32) for i in range(5000)}
     one = {"w": np.concatenate(list(many.values()))}
     report("5,000 tensors of 37", "185k", steps(client, many), steps(client, one), "one tensor")
+    with server.http() as http:
+        timings = []
+        for tensors in (many, one):
+            client.create("json", optimizer=ADAM, parameters=tensors, if_exists="replace")
+            body = orjson.dumps({"gradients": tensors}, option=orjson.OPT_SERIALIZE_NUMPY)
+            post = partial(http.post, "/v1/sessions/json/step", content=body)
+            timings.append(timed(lambda post=post: post().raise_for_status(), 2, warm_s=0))
+    report("5,000 tensors of 37 as JSON", "185k", *timings, "one tensor")
 
 
 def settings(server, client):
@@ -99,6 +114,8 @@ def whole_sessions(server, client):
             "read parameters": session.parameters,
             "save a checkpoint": lambda s=session, f=file: s.save(f),
             "restore a checkpoint": lambda f=file: client.restore("copy", f, if_exists="replace"),
+            "gradwire export": partial(command, server, "export", "bench", file, "--force"),
+            "gradwire import": partial(command, server, "import", "copy", file, "--if-exists", "replace"),
             "fork": lambda s=session: s.fork("copy", if_exists="replace"),
         }.items():
             report(work, size, timed(call, 1, least=3, warm_s=0))
@@ -120,6 +137,7 @@ def listing(server, client):
 
     report("create sessions", "10,000", once(lambda: asyncio.run(create())))
     report("list sessions", "10,000", timed(client.sessions, 2, least=3, warm_s=0))
+    report("gradwire ls", "10,000", timed(partial(command, server, "ls"), 0, least=3, warm_s=0))
     report("search sessions", "10,000", timed(lambda: client.sessions(search="777"), 2, warm_s=0))
 
 

@@ -89,10 +89,11 @@ class _Filling(asyncio.BufferedProtocol):
         self._connection.moved_bytes += nbytes
         self._report(self._filled)
         if self._filled == len(self._body):
-            del self._body, self._report  # the transport keeps this object until the next body
+            self._let_go()
             self._connection.end_filling()
 
     def connection_lost(self, exc: Exception | None) -> None:
+        self._let_go()
         self._connection.connection_lost(exc)
 
     def pause_writing(self) -> None:
@@ -100,6 +101,10 @@ class _Filling(asyncio.BufferedProtocol):
 
     def resume_writing(self) -> None:
         self._connection.resume_writing()
+
+    def _let_go(self) -> None:
+        """The transport keeps this object, which must not keep the body."""
+        self._body, self._report = memoryview(b""), lambda _: None
 
 
 class Connection(HttpToolsProtocol):

@@ -1,22 +1,49 @@
 """TLS, and the settings that the server refuses to start with."""
 
 import shutil
+import socket
+import ssl
 import subprocess
+import time
 
 import numpy as np
+import psutil
 import pytest
 
 import gradwire
 from gradwire_service.config import Config
 from tests.support.processes import GRADWIRE, Redis, Server, environment
+from tests.support.wire import BINARY, head
 
 
-@pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl")
-def test_tls_with_a_private_certificate(tmp_path):
+@pytest.fixture
+def certificate(tmp_path):
+    if not shutil.which("openssl"):
+        pytest.skip("needs openssl")
     cert, key = tmp_path / "cert.pem", tmp_path / "key.pem"
     request = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 1 -subj /CN=test"
     extension = ["-addext", "subjectAltName=IP:127.0.0.1"]
     subprocess.run(["openssl", *request.split(), *extension, "-out", cert, "-keyout", key], check=True)
+    return cert, key
+
+
+def test_an_upload_that_breaks_off_under_tls_leaves_no_body_behind(tmp_path, certificate):
+    (cert, key), part = certificate, bytes(30_000_000)
+    tls = ssl.create_default_context(cafile=cert)
+    flags = ("--device", "numpy", "--durability", "memory", "--tls-cert", cert, "--tls-key", key)
+    with Server(tmp_path, *flags) as server:
+        process = psutil.Process(server.process.pid)
+        before = process.memory_info().rss
+        for _ in range(10):
+            plain = socket.create_connection(("127.0.0.1", server.port))
+            with tls.wrap_socket(plain, server_hostname="127.0.0.1") as sender:
+                sender.sendall(head("POST", "/v1/sessions/a/step", len(part) + 1, BINARY) + part)
+                time.sleep(0.3)  # the collector frees what is younger than a heartbeat anyway
+        assert process.memory_info().rss - before < 5 * len(part)
+
+
+def test_tls_with_a_private_certificate(tmp_path, certificate):
+    cert, key = certificate
     with Server(tmp_path, "--device", "numpy", "--tls-cert", cert, "--tls-key", key) as server:
         assert server.url.startswith("https://")
         with server.client(ca_file=cert) as client:
