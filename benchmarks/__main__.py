@@ -8,18 +8,22 @@ import tempfile
 from pathlib import Path
 
 from benchmarks import chart
+from gradwire_workers.backends import select
 
 ROOT = Path(__file__).parents[1]
-MODULES = ("steps", "interfaces", "adapters", "remote", "features", "kernels", "federated")
+MODULES = ("steps", "interfaces", "adapters", "remote", "features", "kernels numba", "federated")
+ON_A_GPU = ("kernels cuda", "devices")
 
 
 def main():
     with tempfile.NamedTemporaryFile("r") as rows:
-        for module in MODULES:
+        for module in MODULES + (ON_A_GPU if select("auto").name.startswith("cuda") else ()):
             python = ROOT / ".venv-flower/bin/python" if module == "federated" else sys.executable
             print(f"\n# {module}", flush=True)
             environment = os.environ | {"BENCHMARK_ROWS": rows.name}
-            subprocess.run([python, "-m", f"benchmarks.{module}"], cwd=ROOT, env=environment, check=True)
+            subprocess.run(
+                [python, "-m", *f"benchmarks.{module}".split()], cwd=ROOT, env=environment, check=True
+            )
         chart.draw([json.loads(line) for line in rows], ROOT / "docs/images/performance.png")
 
 

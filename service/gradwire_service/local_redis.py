@@ -31,10 +31,10 @@ _SETTINGS = {
     "save": "",
     "maxmemory-policy": "noeviction",
     "appendfsync": "always",
-    # Gradients do not compress, and each blob has a checksum of its own.
+    # Gradients do not compress, and each blob and record has a checksum of its own.
     "rdbcompression": "no",
-    # By default Redis would rewrite its file every few steps of a large session.
-    "auto-aof-rewrite-min-size": str(redis_upkeep.LEAST_REWRITE_BYTES),
+    "rdbchecksum": "no",
+    "auto-aof-rewrite-percentage": "0",  # until `redis_upkeep` knows the data's size
 }
 
 

@@ -14,8 +14,8 @@ from redis.exceptions import RedisError
 ENVIRONMENT = dict.fromkeys(
     ("MALLOC_CONF", "JE_MALLOC_CONF"), "dirty_decay_ms:-1,lg_extent_max_active_fit:30"
 )
-LEAST_REWRITE_BYTES = 1 << 30
 
+_LEAST_REWRITE_BYTES = 1 << 30
 _FILE_TO_DATA = 12
 _UNCACHE_BYTES = 8 << 20
 _UNUSED_S = 30
@@ -62,5 +62,5 @@ def _uncache(path: Path) -> None:
 
 async def _time_rewrite(redis: Redis) -> None:
     """Ties the file's limit to the data, so a rewrite falls just after a snapshot, with least to copy."""
-    used = (await redis.info("memory"))["used_memory"]
-    await redis.config_set("auto-aof-rewrite-min-size", max(LEAST_REWRITE_BYTES, _FILE_TO_DATA * used))
+    limit = max(_LEAST_REWRITE_BYTES, _FILE_TO_DATA * (await redis.info("memory"))["used_memory"])
+    await redis.config_set("auto-aof-rewrite-min-size", limit, "auto-aof-rewrite-percentage", 100)

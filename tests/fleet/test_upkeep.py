@@ -41,11 +41,12 @@ def test_freed_memory_is_kept_and_later_given_back(tmp_path, monkeypatch):
 
 def test_the_file_may_grow_with_the_data(tmp_path):
     def check(client):
-        def limit():
-            return int(client.config_get("auto-aof-rewrite-min-size")["auto-aof-rewrite-min-size"])
+        def settings():
+            return client.config_get("auto-aof-rewrite-*")
 
-        assert limit() == 1024 * MIB
+        assert settings()["auto-aof-rewrite-percentage"] == "0"
         fill(client, 128)
-        eventually(lambda: limit() > 1024 * MIB or fill(client, 16))
+        eventually(lambda: int(settings()["auto-aof-rewrite-min-size"]) > 12 * 128 * MIB or fill(client, 16))
+        assert settings()["auto-aof-rewrite-percentage"] == "100"
 
     beside_redis(tmp_path, check)
