@@ -21,7 +21,7 @@ import numpy as np
 import psutil
 
 import gradwire
-from benchmarks.timing import report, timed
+from benchmarks.timing import report, summary, timed
 from gradwire_workers import backends
 from gradwire_workers.federation import pieces, robust
 from gradwire_workers.federation.settings import Aggregator
@@ -29,20 +29,24 @@ from tests.support.processes import Server, eventually, free_port
 
 os.environ.update(FLWR_TELEMETRY_ENABLED="0", FLWR_DISABLE_UPDATE_CHECK="1")
 
-# Clients, parameters, and rounds after the two that warm up.
+# Clients, parameters, and timed rounds.
 SIZES = {
-    "10x10k": (10, 10_000, 200),
+    "10x10k": (10, 10_000, 400),
     "10x1M": (10, 1_000_000, 30),
     "100x1M": (100, 1_000_000, 8),
     "10x11M": (10, 11_000_000, 8),
 }
-WARM = 2
 STEP = np.float32(0.01)
 _SPAWN = multiprocessing.get_context("spawn")
 
 
 def peak_mb(pid):
     return int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) / 1024
+
+
+def warm(rounds):
+    """How many rounds come first: enough for Numba to have compiled."""
+    return rounds // 2
 
 
 def in_threads(count, work):
@@ -90,7 +94,7 @@ def flower_server(port, clients, size, rounds):
     initial = flwr.common.ndarrays_to_parameters([np.zeros(size, np.float32)])
     flwr.server.start_server(
         server_address=f"127.0.0.1:{port}",
-        config=flwr.server.ServerConfig(num_rounds=WARM + rounds),
+        config=flwr.server.ServerConfig(num_rounds=warm(rounds) + rounds),
         strategy=Timed(
             initial_parameters=initial,
             fraction_evaluate=0,
@@ -98,11 +102,11 @@ def flower_server(port, clients, size, rounds):
             min_available_clients=clients,
         ),
     )
-    return 1e3 * (ends[-1] - ends[WARM - 1]) / rounds, peak_mb(os.getpid())
+    return summary(1e3 * np.diff(ends)[-rounds:]), peak_mb(os.getpid())
 
 
 def flower_rounds(clients, size, rounds):
-    """The mean round in ms, and the server's peak memory in MB."""
+    """A round's `Timing`, and the server's peak memory in MB."""
     port = free_port()
     crowd = _SPAWN.Process(target=flower_clients, args=(port, clients))
     crowd.start()
@@ -132,7 +136,9 @@ def our_rounds(clients, size, rounds, compression=None):
             optimizer={"name": "fedyogi", "preset": "flower"},
             federation={"quorum": clients},
         )
-        crowd = _SPAWN.Process(target=our_clients, args=(server.url, clients, WARM + rounds, compression))
+        crowd = _SPAWN.Process(
+            target=our_clients, args=(server.url, clients, warm(rounds) + rounds, compression)
+        )
         crowd.start()
         redis, fork_bytes = server.redis_process(), 0
         while crowd.is_alive():
@@ -141,15 +147,15 @@ def our_rounds(clients, size, rounds, compression=None):
                 with suppress(psutil.Error):
                     fork_bytes = max(fork_bytes, fork.memory_full_info().uss)
         ends = [record["time"] for record in session.history()]
-        assert len(ends) == 1 + WARM + rounds
+        assert len(ends) == 1 + warm(rounds) + rounds
         memory_mb = peak_mb(server.process.pid) + peak_mb(redis.pid) + fork_bytes / 2**20
-        return 1e3 * (ends[-1] - ends[WARM]) / rounds, memory_mb
+        return summary(1e3 * np.diff(ends)[-rounds:]), memory_mb
 
 
 def compare_rounds(label, compression):
-    ours_ms, ours_mb = our_rounds(*SIZES[label], compression)
-    theirs_ms, theirs_mb = flower_rounds(*SIZES[label])
-    report(f"federated round {compression or ''}".strip(), label, ours_ms, theirs_ms, "Flower gRPC", 2.0)
+    ours, ours_mb = our_rounds(*SIZES[label], compression)
+    theirs, theirs_mb = flower_rounds(*SIZES[label])
+    report(f"federated round {compression or ''}".strip(), label, ours, theirs, "Flower gRPC", 2.0)
     target = (
         " (target 3.00x: " + ("met)" if theirs_mb >= 3 * ours_mb else "MISSED)") if label == "100x1M" else ""
     )

@@ -26,14 +26,14 @@ def _durations_ms(call, seconds, least):
     return times
 
 
-def _summary(times):
+def summary(times):
     return Timing(float(np.mean(times)), float(np.percentile(times, 99)), len(times))
 
 
 def timed(call, seconds=5.0, least=10, warm_s=1.5):
     """The mean over at least `least` calls and `seconds`, after a warm-up that lets kernels compile."""
     _durations_ms(call, warm_s, 2)
-    return _summary(_durations_ms(call, seconds, least))
+    return summary(_durations_ms(call, seconds, least))
 
 
 def side_by_side(calls, seconds, least=3, between=lambda: None):
@@ -43,7 +43,7 @@ def side_by_side(calls, seconds, least=3, between=lambda: None):
         for call, own in zip(calls, times, strict=True):
             between()
             own += _durations_ms(call, _TURN_S, least)
-    return [*map(_summary, times)]
+    return [*map(summary, times)]
 
 
 def report(work, size, ours, theirs=None, against=None, target=None):

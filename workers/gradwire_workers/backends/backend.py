@@ -31,7 +31,7 @@ class Blocks(NamedTuple):
     owners: np.ndarray  # each block's array
 
 
-@lru_cache(64)
+@lru_cache(16)
 def _blocks(sizes: tuple[int, ...]) -> Blocks:
     counts = [-(-size // BLOCK) or 1 for size in sizes]
     return Blocks(sizes, [0, *accumulate(counts)], np.arange(len(sizes)).repeat(counts))

@@ -18,11 +18,11 @@ from gradwire_workers.backends.update import Array, Update
 # How the runtime, the driver and cuBLAS say what CuPy's own allocator raises MemoryError for.
 _NO_MEMORY = ("cudaErrorMemoryAllocation", "CUDA_ERROR_OUT_OF_MEMORY", "CUBLAS_STATUS_ALLOC_FAILED")
 
-# Jobs are launched once this many elements wait, and a multiple of those the next time. So a small batch is
-# one launch a kernel, and the device works on the start of a large one while the host prepares the rest.
-_FIRST_WAVE, _WAVE_GROWTH = 1 << 23, 3
+# Jobs are launched once this many elements wait, and twice as many the next time. So a small batch is one
+# launch a kernel, and the device works on the start of a large one while the host prepares the rest.
+_FIRST_WAVE = 1 << 22
 
-_Columns = tuple[list[int], list[int], list[Array], list[bytes]]  # sizes, jobs' numbers, arrays, scalars
+_Columns = tuple[list[int], list[int], list[Array], list[bytes]]  # sizes, flags' addresses, arrays, scalars
 
 
 class CudaBackend(Backend):
@@ -88,32 +88,32 @@ class CudaBackend(Backend):
         with self.device(), Launches() as launches:
             failed, address = pinned(count, np.bool_)
             failed.fill(False)
-            for kernel, (sizes, flags, arrays, scalars) in _waves(jobs):
+            for kernel, (sizes, flags, arrays, scalars) in _waves(jobs, address):
                 if kernel not in self._compiled:
                     self._compiled.setdefault(kernel, Compiled(update_source(kernel.program)))
                 addresses = [array.data.ptr for array in arrays]
-                launches.launch(self._compiled[kernel], sizes, address, flags, addresses, b"".join(scalars))
+                launches.launch(self._compiled[kernel], sizes, flags, addresses, b"".join(scalars))
         return (~failed).tolist()  # type: ignore[no-any-return]
 
     def _block_sums(self, arrays: Sequence[Array], blocks: Blocks) -> np.ndarray:
+        starts = blocks.starts
         with self.device(), Launches() as launches:
-            sums, address = pinned(blocks.starts[-1], np.float64)
+            sums, address = pinned(starts[-1], np.float64)
             sums.fill(0)
-            addresses, widths = [array.data.ptr for array in arrays], {array.itemsize for array in arrays}
-            for width in widths:
-                sizes = blocks.sizes
-                if len(widths) > 1:
-                    sizes = tuple(array.size if array.itemsize == width else 0 for array in arrays)
-                launches.launch(self._sums[width], sizes, address, blocks.starts[:-1], addresses)
+            widths = [array.itemsize for array in arrays]
+            for width in set(widths):
+                chosen = [i for i, own in enumerate(widths) if own == width]
+                sizes, outs = [arrays[i].size for i in chosen], [address + 8 * starts[i] for i in chosen]
+                launches.launch(self._sums[width], sizes, outs, [arrays[i].data.ptr for i in chosen])
         return sums
 
 
-def _waves(jobs: Iterable[Job]) -> Iterator[tuple[Kernel, _Columns]]:
+def _waves(jobs: Iterable[Job], first_flag: int) -> Iterator[tuple[Kernel, _Columns]]:
     """Gathers the jobs of each kernel for one launch."""
     tables: dict[Kernel, _Columns] = {}
     waiting, wave = 0, _FIRST_WAVE
     last_kernel = last_scalars = None
-    for flag, (kernel, arrays, scalars) in enumerate(jobs):
+    for flag, (kernel, arrays, scalars) in enumerate(jobs, first_flag):
         if kernel is not last_kernel:
             sizes, flags, all_arrays, all_scalars = tables.setdefault(kernel, ([], [], [], []))
             last_kernel, pack = kernel, Struct(f"{len(scalars)}d").pack
@@ -125,7 +125,7 @@ def _waves(jobs: Iterable[Job]) -> Iterator[tuple[Kernel, _Columns]]:
         all_scalars.append(packed)
         if (waiting := waiting + size) >= wave:
             yield from tables.items()
-            tables, waiting, wave, last_kernel = {}, 0, _WAVE_GROWTH * waiting, None
+            tables, waiting, wave, last_kernel = {}, 0, 2 * waiting, None
     yield from tables.items()
 
 

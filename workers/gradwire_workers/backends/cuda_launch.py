@@ -2,8 +2,7 @@
 
 import ctypes
 import struct
-from collections.abc import Sequence
-from functools import lru_cache
+from collections.abc import Iterable, Sequence
 from itertools import accumulate
 from typing import Any, Self
 
@@ -28,17 +27,6 @@ def pinned(count: int, dtype: Any) -> tuple[np.ndarray, int]:
     return np.frombuffer(memory, dtype, count), memory.ptr
 
 
-def _words(numbers: Sequence[int]) -> bytes:
-    return struct.Struct(f"{len(numbers)}Q").pack(*numbers)
-
-
-@lru_cache(64)
-def _geometry(sizes: tuple[int, ...], span: int) -> tuple[int, bytes]:
-    """The number of blocks, and the table's first two columns, which are the same at each step of a model."""
-    *firsts, blocks = 0, *accumulate(-(-size // span) for size in sizes)
-    return blocks, _words([*firsts, *sizes])
-
-
 class Launches:
     """A context that keeps the tables of its launches until they have all finished."""
 
@@ -53,23 +41,22 @@ class Launches:
         self,
         compiled: Compiled,
         sizes: Sequence[int],
-        out: int,
-        places: Sequence[int],
+        outs: Iterable[int],
         addresses: Sequence[int],
         scalars: bytes = b"",
     ) -> None:
-        """Takes the table by columns, since a loop over rows would take longer than the kernel.
-
-        Each row's results go to its place in the array at address `out`.
-        """
-        blocks, geometry = _geometry(tuple(sizes), compiled.span)
+        """Takes the table by columns, since a loop over rows would take longer than the kernel."""
+        span = compiled.span
+        *firsts, blocks = 0, *accumulate([-(-size // span) for size in sizes])
         if not blocks:
             return
-        data = b"".join((geometry, _words(places), _words(addresses), scalars))
+        data = (
+            struct.pack(f"{3 * len(sizes) + len(addresses)}Q", *firsts, *sizes, *outs, *addresses) + scalars
+        )
         table = host = cupy.cuda.alloc_pinned_memory(len(data))
         ctypes.memmove(host.ptr, data, len(data))
         if blocks > _FEW_BLOCKS:
             table = cupy.cuda.alloc(len(data))
             table.copy_from_host_async(host.ptr, len(data))
         self._tables.append((host, table))
-        compiled.kernel((blocks,), (compiled.threads,), (table.ptr, len(sizes), out))
+        compiled.kernel((blocks,), (compiled.threads,), (table.ptr, len(sizes)))

@@ -1,7 +1,7 @@
 """The CUDA C++ of the kernels. It needs no header and no CuPy, so NVRTC alone can check it.
 
 Each kernel works through a table of 8-byte words with an entry for each tensor. It holds every entry's first
-block, then every size, every place in `out`, every entry's array addresses, and every entry's scalars.
+block, then every size, every `out` address, every entry's array addresses, and every entry's scalars.
 """
 
 from functools import cache
@@ -14,7 +14,7 @@ from gradwire_workers.backends.trace import CONDITIONS, Program
 
 
 class Source(NamedTuple):
-    code: str  # defines `run(table, count, out)`
+    code: str  # defines `run(table, count)`
     span: int  # how much of `size` one block covers
     threads: int
 
@@ -72,10 +72,9 @@ INLINE void convert(float a, double &b) {{ asm("cvt.f64.f32 %0, %1;" : "=d"(b) :
 def _source(real: str, arrays: int, scalars: int, span: int, threads: int, helpers: str, body: str) -> Source:
     code = f"""{_PRELUDE}
 typedef {real} real;
-struct Row {{ Index place; real *a[{arrays}]; double h[{max(1, scalars)}]; }};
+struct Row {{ void *out; real *a[{arrays}]; double h[{max(1, scalars)}]; }};
 {helpers}
-extern "C" __global__ void __launch_bounds__({threads})
-run(const Index *__restrict__ table, Index count, char *out) {{
+extern "C" __global__ void __launch_bounds__({threads}) run(const Index *__restrict__ table, Index count) {{
     int low = 0;
     for (int high = count; high - low > 1;) {{
         const int middle = (low + high) / 2;
@@ -85,7 +84,7 @@ run(const Index *__restrict__ table, Index count, char *out) {{
     const int size = min((Index){span}, table[count + low] - start);
     const Index *addresses = table + 3 * count, *scalars = addresses + {arrays} * count;
     Row row;
-    row.place = table[2 * count + low];
+    row.out = (void *)table[2 * count + low];
     #pragma unroll
     for (int i = 0; i < {arrays}; i++) row.a[i] = (real *)addresses[{arrays} * low + i];
     #pragma unroll
@@ -102,7 +101,7 @@ def _real(dtype: str) -> str:
 
 @cache
 def update_source(program: Program) -> Source:
-    """Runs a traced program, and sets its byte of `out` if a result is not finite."""
+    """Runs a traced program, and sets the byte at `out` if a result is not finite."""
     arrays, stored = range(program.arrays), [i for i, _ in program.stores]
     lines = [
         *(f"real h{i}; convert(row.h[{i}], h{i});" for i in range(program.scalars)),
@@ -141,14 +140,14 @@ template <int N> INLINE bool elements(const Row &row, Index at) {{
     for (int i = threadIdx.x * N; i < packed; i += {_THREADS} * N) finite &= elements<N>(row, start + i);
     #pragma unroll 1
     for (int i = packed + threadIdx.x; i < size; i += {_THREADS}) finite &= elements<1>(row, start + i);
-    if (!finite) out[row.place] = 1;"""
+    if (!finite) *(char *)row.out = 1;"""
     span = _BLOCK_BYTES // np.dtype(program.dtype).itemsize
     return _source(_real(program.dtype), program.arrays, program.scalars, span, _THREADS, helpers, body)
 
 
 @cache
 def sum_source(dtype: str) -> Source:
-    """Writes the sum of squares of each block to the doubles of `out`. Each thread is one lane."""
+    """Writes the sum of squares of each block to the doubles at `out`. Each thread is one lane."""
     body = f"""
     __shared__ double lanes[{LANES}];
     double lane = 0;
@@ -163,7 +162,7 @@ def sum_source(dtype: str) -> Source:
         __syncthreads();
         if (threadIdx.x < half) lanes[threadIdx.x] = ieee_add(lanes[threadIdx.x], lanes[threadIdx.x + half]);
     }}
-    if (threadIdx.x == 0) ((double *)out)[row.place + block] = lanes[0];"""
+    if (threadIdx.x == 0) ((double *)row.out)[block] = lanes[0];"""
     return _source(_real(dtype), 1, 0, BLOCK, LANES, "", body)
 
 
@@ -172,7 +171,7 @@ def copy_source() -> Source:
     """Copies bytes to `out`. Either side may be pinned host memory."""
     body = f"""
     const char *from = row.a[0] + start;
-    char *to = (char *)((Index)out + row.place + start);
+    char *to = (char *)row.out + start;
     const int packed = ((Index)from | (Index)to) % 16 ? 0 : size / 16;
     for (int i = threadIdx.x; i < packed; i += {_THREADS}) ((uint4 *)to)[i] = ((const uint4 *)from)[i];
     for (int i = packed * 16 + threadIdx.x; i < size; i += {_THREADS}) to[i] = from[i];"""

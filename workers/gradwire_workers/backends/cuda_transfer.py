@@ -90,7 +90,7 @@ class Transfers:
             for buffer in _loads(buffers, [array.ravel() for array in arrays], outs):
                 buffer.copied.synchronize()
                 self._host.download(buffer.host, buffer.staged)
-                launches.launch(self._copy, buffer.sizes, 0, buffer.there, buffer.here)
+                launches.launch(self._copy, buffer.sizes, buffer.there, buffer.here)
                 buffer.copied.record()
 
     def download(self, arrays: Sequence[Array], outs: Sequence[np.ndarray]) -> None:
@@ -98,7 +98,7 @@ class Transfers:
         with self._buffers() as buffers, Launches() as launches:
             previous = None
             for buffer in _loads(buffers, hosts, arrays):
-                launches.launch(self._copy, buffer.sizes, 0, buffer.here, buffer.there)
+                launches.launch(self._copy, buffer.sizes, buffer.here, buffer.there)
                 buffer.copied.record()
                 self._empty(previous)
                 previous = buffer
