@@ -108,8 +108,7 @@ def _check_tensors(session: Session, inputs: Inputs, block_size: int) -> list[st
         for name in inputs[field]:
             _check_tensor(session, inputs, field, name, block_size)
     for field in (*terms.FIELDS, "scales"):
-        floats = {n: a for n, a in inputs.on_device(field, session).items() if is_float(a.dtype)}
-        checks.norms(inputs.backend, field, inputs[field], floats)
+        parameters.require_finite(session, inputs, field)
     return [name for field in terms.FIELDS for name in inputs[field]]
 
 

@@ -153,9 +153,8 @@ class Node:
     async def _subscribe(self, channel: str) -> Subscription:
         wire = await self._connect(_TIMEOUT_S)
         try:
-            if isinstance(
-                reply := (await _exchange(wire, [(b"SSUBSCRIBE", channel)], _TIMEOUT_S))[0], Exception
-            ):
+            (reply,) = await _exchange(wire, [(b"SSUBSCRIBE", channel)], _TIMEOUT_S)
+            if isinstance(reply, Exception):
                 raise reply
         except BaseException:
             await wire.close()
