@@ -37,7 +37,7 @@ def command_of(request: Request, verb: str, **options: Any) -> Command:
         limits=context_of(request).config.tensor_limits,
         **options,
     )
-    if verb in ("restore", "checkpoint"):
+    if verb in ("restore", "load", "checkpoint"):
         # A checkpoint lists each tensor's state too, and must go back in if the tensors themselves did.
         command.limits = replace(command.limits, header_bytes=_STATES * command.limits.header_bytes)
     if participant := request.scope.get("gradwire.participant"):

@@ -17,7 +17,7 @@ from gradwire_service.limits import HEAD_BYTES, Limits
 
 PROBLEM = "application/problem+json"
 
-_SWEEP_S = 0.5
+SWEEP_S = 0.5
 _STALL_WHILE_WANTED_S = 3.0  # for a transfer that holds memory which others are waiting for
 _MOST_PIPELINED = 64
 _READ_BYTES = 1 << 20  # so that a piece is hashed while it is in the cache
@@ -48,17 +48,15 @@ class Connections:
         self.open[connection] = None
 
     async def sweep(self) -> None:
-        """Time is counted in sweeps, so a pause of this process is not held against its peers."""
-        while True:
-            await asyncio.sleep(_SWEEP_S)
-            wanted = self.memory.is_wanted
-            for connection in [c for c in self.open if c.is_too_slow(wanted)]:
-                connection.drop(
-                    TooSlow(
-                        f"the request fell {connection.behind_s:.0f} s behind the least rate of "
-                        f"{self.limits.rate_bytes} bytes a second (--min-rate, --max-stall-s)"
-                    )
+        """Call it every `SWEEP_S`. Time is counted in sweeps, so a pause here is not held against peers."""
+        wanted = self.memory.is_wanted
+        for connection in [c for c in self.open if c.is_too_slow(wanted)]:
+            connection.drop(
+                TooSlow(
+                    f"the request fell {connection.behind_s:.0f} s behind the least rate of "
+                    f"{self.limits.rate_bytes} bytes a second (--min-rate, --max-stall-s)"
                 )
+            )
 
 
 class _Joining:
@@ -131,7 +129,7 @@ class Connection(HttpToolsProtocol):
         if not unsent and not (self._in_request and self._is_listening):
             self.behind_s = 0.0
             return False
-        self.behind_s = max(0.0, self.behind_s + _SWEEP_S - moved / max(1, limits.rate_bytes))
+        self.behind_s = max(0.0, self.behind_s + SWEEP_S - moved / max(1, limits.rate_bytes))
         pressed = memory_is_wanted and bool(self.hold) and self.behind_s > _STALL_WHILE_WANTED_S
         return pressed or self.behind_s > limits.stall_s
 

@@ -5,11 +5,9 @@ build a Python float for every number, and keep the last of two equal names with
 """
 
 import codecs
-import json
 import math
 import re
 from collections.abc import Collection, Iterator
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -67,7 +65,7 @@ class _Reader:
             if name in tensor_fields:
                 self._tensors(name, document)
             else:
-                document.fields[name] = self._field(quoted(name))
+                document.fields[name] = self._field(quoted(name), name)
         self._take(_skip_space)
         if self._at != len(self._text):
             raise self._expected("nothing more")
@@ -116,7 +114,7 @@ class _Reader:
                 raise self._expected("a comma or a closing brace")
             closed = found[1]
 
-    def _field(self, where: str) -> Any:
+    def _field(self, where: str, name: str) -> Any:
         start, depth = self._at, 0
         if self._text[start] not in b"{[":
             self._take(_scalar)
@@ -133,7 +131,7 @@ class _Reader:
                 f"{where} is not a field of tensors, and takes the others past their limit of "
                 f"{self._limits.fields_bytes} bytes (--max-fields)"
             )
-        return _parse(where, bytes(self._text[start : self._at]))
+        return _parse(where, bytes(self._text[start : self._at]), name)
 
     def _tensors(self, name: str, document: Document) -> None:
         if self._text[self._at] != ord("{"):
@@ -161,7 +159,7 @@ class _Reader:
             elif name in ("0", "data"):
                 raise json_tensors.holds_object(where)
             else:
-                others[name] = self._field(f"{where}: {quoted(name)}")
+                others[name] = self._field(f"{where}: {quoted(name)}", f"{where}.{name}")
         self._room = room  # none of it is kept
         if data is None:
             raise Invalid(f'{where} must be a number, a nested list or {{"shape": [...], "data": [...]}}')
@@ -177,24 +175,14 @@ class _Reader:
             raise Invalid(f"{where}: shape {form.shape} is too large") from None
 
 
-def _parse(where: str, text: bytes) -> Any:
+def _parse(where: str, text: bytes, path: str = "") -> Any:
     try:
-        value = msgspec.json.decode(text)
+        value = codec.read_json(text, path)
         if b"{" in text:
             codec.refuse_repeats(where, text)
         return value
     except (msgspec.DecodeError, ValueError) as error:
-        with suppress(ValueError):  # Python writes NaN bare, and only its own parser reads that
-            _require_finite(where.strip("'"), json.loads(text))
         raise Unreadable(f"{where} is not valid JSON in UTF-8: {error}") from None
-
-
-def _require_finite(path: str, value: Any) -> None:
-    if isinstance(value, float) and not math.isfinite(value):
-        raise Invalid(f"{quoted(path)} is {value}; it must be finite")
-    if isinstance(value, dict | list):
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            _require_finite(f"{path[:120]}.{key}", item)
 
 
 def _cast(where: str, data: Tensor, name: str | None) -> Tensor:

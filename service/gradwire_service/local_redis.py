@@ -9,13 +9,14 @@ import subprocess
 import tempfile
 import time
 from collections.abc import AsyncIterator
-from contextlib import ExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
 from urllib.parse import quote
 
 from gradwire.errors import Invalid, Unavailable
 from gradwire_service import redis_upkeep
 from gradwire_workers import machine
+from gradwire_workers.tasks import Tasks
 
 _log = logging.getLogger("gradwire.redis")
 
@@ -89,7 +90,7 @@ async def run(data_folder: Path, persistent: bool) -> AsyncIterator[str]:
             "`conda install -c conda-forge redis-server`), or give --redis-url"
         )
     folder = data_folder.expanduser().absolute() / "redis"
-    with ExitStack() as stack:
+    async with AsyncExitStack() as stack:
         lock = await _claim(folder, stack)
         if not persistent and (folder / "appendonlydir").exists():
             raise Invalid(
@@ -105,15 +106,19 @@ async def run(data_folder: Path, persistent: bool) -> AsyncIterator[str]:
             if running[0].process.poll() is not None:
                 raise Unavailable(f"redis-server did not start; see {folder / 'redis.log'}")
             await asyncio.sleep(0.005)
-        supervisor = asyncio.create_task(_supervise(running, arguments, folder, lock))
-        stack.callback(supervisor.cancel)
+        jobs = Tasks()
+        stack.push_async_callback(jobs.close)
+        jobs.repeat("Redis's restart", lambda: _restart_if_ended(running, arguments, folder, lock), 0.1)
         url = f"unix://{quote(os.fsencode(_reachable(folder, stack) / _SOCKET))}"
-        upkeep = redis_upkeep.run(url, folder / "appendonlydir" if persistent else None)
-        stack.callback(asyncio.create_task(upkeep).cancel)
+        upkeep = redis_upkeep.Upkeep(url)
+        stack.push_async_callback(upkeep.close)
+        jobs.repeat("Redis's memory", upkeep.purge, 1.0)
+        if persistent:
+            jobs.repeat("Redis's file", lambda: upkeep.follow(folder / "appendonlydir"), 0.1)
         yield url
 
 
-async def _claim(folder: Path, stack: ExitStack) -> int:
+async def _claim(folder: Path, stack: AsyncExitStack) -> int:
     """Locks the folder: two servers on one append-only file would lose acknowledged writes."""
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -140,7 +145,7 @@ def _try_lock(descriptor: int) -> bool:
     return True
 
 
-def _reachable(folder: Path, stack: ExitStack) -> Path:
+def _reachable(folder: Path, stack: AsyncExitStack) -> Path:
     """The folder, by a path that fits in a socket's address and in a URL."""
     if len(str(folder / _SOCKET)) <= _LONGEST_SOCKET_PATH and str(folder).isascii():
         return folder
@@ -149,14 +154,12 @@ def _reachable(folder: Path, stack: ExitStack) -> Path:
     return link
 
 
-async def _supervise(running: list[_Redis], arguments: list[str], folder: Path, lock: int) -> None:
-    while True:
-        await asyncio.sleep(0.1)
-        if (status := running[0].process.poll()) is not None:
-            _log.warning(
-                "redis-server ended, and is started again",
-                extra={"status": status, "log": folder / "redis.log"},
-            )
-            running[0].stop()
-            running[0] = _Redis(arguments, folder, lock)
-            await asyncio.sleep(0.5)
+async def _restart_if_ended(running: list[_Redis], arguments: list[str], folder: Path, lock: int) -> None:
+    status = running[0].process.poll()
+    if status is not None:
+        _log.warning(
+            "redis-server ended, and is started again", extra={"status": status, "log": folder / "redis.log"}
+        )
+        running[0].stop()
+        running[0] = _Redis(arguments, folder, lock)
+        await asyncio.sleep(0.5)

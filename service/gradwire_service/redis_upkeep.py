@@ -10,7 +10,7 @@ from redis.asyncio import Redis
 from redis.exceptions import RedisError
 
 # A snapshot frees the whole log at once. By default jemalloc would hand all that to the system, and take it
-# back a page fault at a time. `_purge` returns what stays unused. Redis's own jemalloc reads the second name.
+# back a page fault at a time. `purge` returns what stays unused. Redis's own jemalloc reads the second name.
 ENVIRONMENT = dict.fromkeys(
     ("MALLOC_CONF", "JE_MALLOC_CONF"), "dirty_decay_ms:-1,lg_extent_max_active_fit:30"
 )
@@ -22,35 +22,35 @@ _UNUSED_S = 30
 _SPARE_BYTES = 32 << 20
 
 
-async def run(url: str, files: Path | None) -> None:
-    """`files` is the folder of the append-only files, if there are any."""
-    async with Redis.from_url(url, protocol=2) as redis:
-        await asyncio.gather(_purge(redis), *([_follow(redis, files)] if files else []))
+class Upkeep:
+    def __init__(self, url: str) -> None:
+        self._redis = Redis.from_url(url, protocol=2)
+        self._used: deque[int] = deque(maxlen=_UNUSED_S)
+        self._sizes: dict[Path, int] = {}
 
+    async def close(self) -> None:
+        await self._redis.aclose()
 
-async def _purge(redis: Redis) -> None:
-    used: deque[int] = deque(maxlen=_UNUSED_S)
-    while True:
-        await asyncio.sleep(1)
+    async def purge(self) -> None:
+        """Call it once a second. It returns memory that has lain unused to the system."""
         with suppress(RedisError):
-            memory = await redis.info("memory")
-            used.append(memory["used_memory"])
-            if len(used) == _UNUSED_S and memory["used_memory_rss"] > 1.25 * max(used) + _SPARE_BYTES:
-                used.clear()
-                await redis.memory_purge()
+            memory = await self._redis.info("memory")
+            self._used.append(memory["used_memory"])
+            wanted = 1.25 * max(self._used) + _SPARE_BYTES
+            if len(self._used) == _UNUSED_S and memory["used_memory_rss"] > wanted:
+                self._used.clear()
+                await self._redis.memory_purge()
 
-
-async def _follow(redis: Redis, files: Path) -> None:
-    sizes: dict[Path, int] = {}
-    while True:
-        await asyncio.sleep(0.1)
+    async def follow(self, files: Path) -> None:
+        """Looks after the append-only files in this folder that have grown."""
         with suppress(OSError, RedisError):  # a rewrite removes files at any time
-            sizes = {path: sizes.get(path) or path.stat().st_size for path in files.glob("*.aof")}
-            for path, seen in sizes.items():
-                if (size := path.stat().st_size) > seen + _UNCACHE_BYTES:
-                    sizes[path] = size
+            self._sizes = {path: self._sizes.get(path) or path.stat().st_size for path in files.glob("*.aof")}
+            for path, seen in self._sizes.items():
+                size = path.stat().st_size
+                if size > seen + _UNCACHE_BYTES:
+                    self._sizes[path] = size
                     await asyncio.to_thread(_uncache, path)
-                    await _time_rewrite(redis)
+                    await _time_rewrite(self._redis)
 
 
 def _uncache(path: Path) -> None:

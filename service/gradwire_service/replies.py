@@ -55,6 +55,7 @@ class Summary(Counters):
 
 class Listed(Summary):
     updated: float
+    damaged: bool = Field(False, description="Its summary cannot be read, so the other fields are blank.")
 
 
 class SessionList(BaseModel):
@@ -66,6 +67,7 @@ class TensorStatus(BaseModel):
     dtype: str
     shape: list[int]
     buffer: bool
+    frozen: bool
     group: int | None
 
 
@@ -83,12 +85,15 @@ class Record(BaseModel):
     step: int | None = None
     lr: float | None = None
     gradient_norm: float | None = None
-    metrics: dict[str, float]
+    metrics: dict[str, float | None] = Field(description="null stands for a value that was not finite.")
     round: int | None = None
     participants: list[str] | None = None
     staleness: list[int] | int | None = Field(None, description="Of each participant, or of a plain step.")
     weights: list[float] | None = Field(None, description="Of each participant; absent under privacy.")
     selected: list[str] | None = Field(None, description="The participants that Krum or Bulyan kept.")
+    left_out: dict[str, list[str]] | None = Field(
+        None, description="By participant, the round's tensors that it did not send."
+    )
     abandoned: list[dict[str, Any]] | None = Field(None, description="Rounds given up at this version.")
 
 

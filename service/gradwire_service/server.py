@@ -16,9 +16,11 @@ import uvicorn
 from gradwire.errors import Invalid
 from gradwire_service import app, local_redis
 from gradwire_service.config import Config
+from gradwire_service.connections import SWEEP_S
 from gradwire_service.context import Context
 from gradwire_workers import garbage
 from gradwire_workers.fleet import Fleet, Options
+from gradwire_workers.tasks import Tasks
 
 _DRAIN_S = 30
 _OWN_FILES = 256  # descriptors that clients may not use up: Redis, logs, compiled kernels
@@ -47,7 +49,9 @@ async def serve(config: Config, options: Options, data_folder: Path | None) -> N
             options, lines = replace(options, redis_url=url, process_id="local"), [f"data        {folder}"]
         fleet = await stack.enter_async_context(Fleet.open(options))
         context = Context(config, fleet)
-        stack.callback(asyncio.create_task(context.connections.sweep()).cancel)
+        jobs = Tasks()
+        stack.push_async_callback(jobs.close)
+        jobs.repeat("connections", context.connections.sweep, SWEEP_S)
         server = _Server(
             uvicorn.Config(
                 app.build(context),

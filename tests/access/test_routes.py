@@ -35,6 +35,7 @@ WHO = {
     ("POST", f"{S}/round"): "key",
     ("GET", f"{S}/checkpoint"): "key",
     ("PUT", f"{S}/checkpoint"): "key",
+    ("POST", f"{S}/load"): "key",
     ("POST", f"{S}/fork"): "key",
     ("GET", f"{S}/history"): "key",
     ("POST", f"{S}/history"): "key",

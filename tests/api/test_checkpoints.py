@@ -104,7 +104,7 @@ def test_a_fork_keeps_state_under_new_hyperparameters_and_drops_it_under_a_new_r
 @pytest.mark.parametrize(
     ("fields", "arrays", "message"),
     [
-        ({"format": 2}, {}, "newer gradwire"),
+        ({"format": 99}, {}, "newer gradwire"),
         ({"format": None}, {}, "not a checkpoint"),
         ({}, {"@state/exp_avg/w": np.array([np.nan, 0])}, "exp_avg/w' holds nan"),
         ({}, {"@state/exp_avg/w": np.zeros(3)}, r"shape \[3\], not \[2\]"),
@@ -120,3 +120,29 @@ def test_a_wrong_checkpoint_replaces_nothing(client, name, fields, arrays, messa
     with pytest.raises(gradwire.Invalid, match=message):
         client.restore(name, codec.pack(fields, good_arrays | arrays), if_exists="replace")
     assert session.parameters()["w"].tolist() == [1, 2]
+
+
+def test_loading_a_checkpoint_keeps_the_session_and_changes_its_contents(client, name):
+    momentum = {"name": "sgd", "lr": 1, "momentum": 0.5}
+    source = client.create(f"{name}-source", optimizer=momentum, parameters={"w": [0]})
+    source.step({"w": [-4]})
+    session = client.create(name, optimizer={"name": "adam"}, parameters={"old": [0]}, clip={"value": 1})
+    session.step({"old": [1]}, metrics={"loss": 3})
+    token, before = session.create_token("viewer"), session.status()
+
+    for stale in ({"base_version": 0}, {"session_id": "another"}):
+        with pytest.raises(gradwire.Stale):
+            session.load(source.checkpoint(), **stale)
+    after = session.load(source.checkpoint(), base_version=1, session_id=before["id"])
+
+    assert (after["id"], after["version"], after["step"]) == (before["id"], 2, 1)
+    assert session.step({"w": [-9]})["w"] == [4 + 0.5 * 4 + 1]  # The session's own clipping still holds.
+    assert set(codec.decode(session.checkpoint())[1]) == {"w", "@state/momentum_buffer/w"}
+    assert session.history()[1]["metrics"] == {"loss": 3}
+    assert [each["id"] for each in session.tokens()] == [token["id"]]
+
+
+def test_a_federated_session_loads_no_checkpoint(client, name):
+    session = client.create(name, parameters={"w": [0]}, federation={"quorum": 2})
+    with pytest.raises(gradwire.Conflict, match="federated"):
+        session.load(session.checkpoint())

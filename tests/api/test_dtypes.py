@@ -93,7 +93,13 @@ def test_buffers_are_stored_exactly_and_never_optimized(client, name):
         session.set_parameters({"count": 1.5})
 
 
-def test_the_buffers_setting_replaces_the_default(client, name):
-    parameters = {"running_mean": [0], "frozen.w": [0]}
-    session = client.create(name, optimizer={"name": "sgd"}, parameters=parameters, buffers=["frozen.*"])
-    assert [tensor["buffer"] for tensor in session.status()["tensors"].values()] == [False, True]
+@pytest.mark.parametrize("defaults", [True, False])
+def test_the_buffers_setting_adds_to_the_default_ones(client, name, defaults):
+    usual = ["bn.running_var", "sequential/normalization/variance", "normalization_1/mean:0"]
+    trained = ["layer_normalization/gamma", "posterior/mean"]
+    parameters = {tensor: [0] for tensor in [*usual, *trained, "table.w"]}
+    session = client.create(
+        name, optimizer={"name": "sgd"}, parameters=parameters, buffers=["table.*"], default_buffers=defaults
+    )
+    buffers = [tensor for tensor, info in session.status()["tensors"].items() if info["buffer"]]
+    assert buffers == [*(usual if defaults else ()), "table.w"]

@@ -34,7 +34,7 @@ OK = "[[1,1,1],[1,1,1]]"
         ('{"gradients": {"a": [1]}, "groups": [{"match": ["x*"]}]}', "invalid", ["'x*'", "matches no"]),
         ('{"gradients": {"w": [[1,1,1]]}, "rows": {"w": [2]}}', "invalid", ["rows 'w'", "0 to 1"]),
         ('{"gradients": {"w": [[1,1,1]]}, "rows": {"w": [0.5]}}', "invalid", ["rows 'w'"]),
-        ('{"gradients": {"a": [1]}, "metrics": {"loss": NaN}}', "invalid", ["metrics.loss"]),
+        ('{"gradients": {"a": [1]}, "optimizer": {"lr": NaN}}', "invalid", ["optimizer.lr"]),
         ('{"gradients": {"a": [1]}, "base_version": 0}', "stale", ["version 1"]),
         ('{"gradients": {"a": [1]}', "unreadable", ["JSON"]),
     ],

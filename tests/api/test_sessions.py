@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
+import gradwire
+
 SGD = {"optimizer": {"name": "sgd", "lr": 1}}
 BINARY = "application/vnd.safetensors"
 
@@ -30,7 +32,9 @@ def test_a_session_is_created_stepped_described_and_deleted(http, url):
     status = http.get(url).json()
     assert (status["version"], status["step"]) == (1, 1)
     assert status["settings"]["optimizer"]["betas"] == [0.9, 0.999]
-    assert status["tensors"] == {"w": {"dtype": "float64", "shape": [2], "buffer": False, "group": None}}
+    assert status["tensors"] == {
+        "w": {"dtype": "float64", "shape": [2], "buffer": False, "frozen": False, "group": None}
+    }
     assert http.delete(url).status_code == 204
     assert [http.get(url).status_code, http.delete(url).status_code, step(http, url, [1, 1]).status_code] == [
         404
@@ -237,3 +241,24 @@ def test_a_late_repeat_does_not_undo_a_later_replacement(http, url):
     assert (send(**own).json()["version"], send(**sequenced).status_code) == (1, 409)
     assert replace("first").json()["replayed"]
     assert http.get(f"{url}/parameters").json() == {"version": 1, "step": 1, "parameters": {"w": [-1]}}
+
+
+def test_a_key_is_refused_with_another_if_exists_or_id(client, http, name):
+    settings = {"optimizer": {"name": "sgd"}, "parameters": {"w": [0]}, "key": "k"}
+    client.create(name, **settings).step({"w": [1]})
+    with pytest.raises(gradwire.KeyReused):
+        client.create(name, if_exists="replace", **settings)
+    statuses = []
+    for _ in range(2):
+        session_id = client.create(name, if_exists="replace", optimizer={"name": "sgd"}).status()["id"]
+        deleted = http.delete(f"/v1/sessions/{name}?id={session_id}", headers={"Idempotency-Key": "d"})
+        statuses.append(deleted.status_code)
+    assert statuses == [204, 422]
+
+
+def test_a_stale_step_may_not_replace_parameters(client, name):
+    session = client.create(name, optimizer={"name": "sgd", "lr": 1}, parameters={"w": [0]}, max_staleness=9)
+    session.step({"w": [-10]})
+    with pytest.raises(gradwire.Stale, match="erase"):
+        session.step({"w": [-1]}, parameters={"w": [0.5]}, base_version=0)
+    assert session.step({"w": [-1]}, base_version=0)["w"] == [11]

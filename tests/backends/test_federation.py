@@ -1,14 +1,13 @@
 """Federation's arithmetic on every backend."""
 
+import functools
+
 import numpy as np
 import pytest
 
-from gradwire_workers.backends import select
 from gradwire_workers.federation import pieces, robust
 from gradwire_workers.federation.settings import Aggregator
 from gradwire_workers.federation.sums import Term
-
-NUMPY = select("numpy")
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
@@ -28,23 +27,44 @@ def test_sums_have_the_bits_of_plain_float64_arithmetic(backend, dtype):
     np.testing.assert_array_equal(result, (wide - base) * 0.3 + wide * -0.3 + scaled * 0.3)
 
 
+ROWS = np.random.default_rng(0).normal(size=(24, 9001))
+ROWS[[3, 8]] += 5  # the two attackers
+
+
+def mean_in_turn(rows):
+    return functools.reduce(np.add, rows) / len(rows)
+
+
+def krum_order(rows):
+    distances = np.sort(((rows[:, None] - rows) ** 2).sum(axis=2))
+    return np.argsort(distances[:, 1 : len(rows) - 3].sum(axis=1), kind="stable")
+
+
+def bulyan():
+    left = list(range(24))
+    chosen = ROWS[[left.pop(krum_order(ROWS[left])[0]) for _ in range(20)]]
+    nearest = np.argsort(abs(chosen - np.median(chosen, 0)), 0)[:16]
+    return mean_in_turn(np.sort(np.take_along_axis(chosen, nearest, 0), 0))
+
+
 @pytest.mark.parametrize(
-    "settings",
+    ("settings", "expected"),
     [
-        {"name": "median"},
-        {"name": "trimmed_mean", "trim": 0.1},
-        {"name": "krum", "attackers": 2, "keep": 3},
-        {"name": "bulyan", "attackers": 2},
+        ({"name": "median"}, lambda: np.median(ROWS, 0)),
+        ({"name": "trimmed_mean", "trim": 0.1}, lambda: mean_in_turn(np.sort(ROWS, 0)[2:-2])),
+        (
+            {"name": "krum", "attackers": 2, "keep": 4},
+            lambda: mean_in_turn(ROWS[sorted(krum_order(ROWS)[:4])]),
+        ),
+        ({"name": "bulyan", "attackers": 2}, bulyan),
     ],
-    ids=lambda settings: settings["name"],
+    ids=["median", "trimmed_mean", "krum", "bulyan"],
 )
-def test_robust_aggregates_have_numpy_s_bits(compiled, settings):
-    rows, results = list(np.random.default_rng(0).normal(size=(24, 9001))), np.empty((2, 9001))
-    aggregator = Aggregator(**settings)
-    for backend, out in zip((NUMPY, compiled), results, strict=True):
-        with backend.device():
-            arrays = backend.upload(rows, [row.dtype for row in rows])
-            chosen = [arrays[i] for i in robust.select(backend, aggregator, [arrays], len(arrays))]
-            values = robust.combine(backend, aggregator, chosen, [1.0] * len(chosen))
-            pieces.fill(backend, out, values, arrays=len(chosen))
-    np.testing.assert_array_equal(*results)
+def test_robust_aggregates_have_the_bits_of_plain_float64_arithmetic(backend, settings, expected):
+    aggregator, result = Aggregator(**settings), np.empty(9001)
+    with backend.device():
+        arrays = backend.upload(list(ROWS), [ROWS.dtype] * 24)
+        chosen = [arrays[i] for i in robust.select(backend, aggregator, [arrays], len(arrays))]
+        values = robust.combine(backend, aggregator, chosen, [1.0] * len(chosen))
+        pieces.fill(backend, result, values, arrays=len(chosen))
+    np.testing.assert_array_equal(result, expected())

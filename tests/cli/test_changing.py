@@ -203,3 +203,30 @@ def test_tokens(run, server, client, name):
             participant.session(name).status()
     assert run("token", name, "--revoke-id", other["id"]).status == 0
     assert run("token", name, "--json").json() == []
+
+
+def test_every_file_that_is_given_counts(run, client, name):
+    for shard in "ab":
+        save_file({shard: np.ones(2)}, shard)
+    Path("rule.json").write_text('{"optimizer": {"name": "sgd"}}')
+    Path("clip.json").write_text('{"clip": {"norm": 2}}')
+    Path("other.json").write_text('{"clip": {"norm": 3}}')
+    Path("again").write_bytes(Path("a").read_bytes())
+    assert run("create", name, "optimizer=sgd", "-m", "a", "-m", "again").refused(
+        1, "both hold the tensor 'a'"
+    )
+    assert run("create", name, "-s", "clip.json", "-s", "other.json").refused(1, "sets clip")
+
+    status = run("create", name, "-s", "rule.json", "-s", "clip.json", "-m", "a", "-m", "b", "--json").json()
+
+    assert (list(status["tensors"]), status["optimizer"], status["settings"]["clip"]["norm"]) == (
+        ["a", "b"],
+        "sgd",
+        2,
+    )
+
+
+def test_every_token_that_is_named_is_revoked(run, session):
+    first, second, third = (session.create_token(client)["id"] for client in "abc")
+    assert run("token", session.name, "--revoke-id", first, "--revoke-id", second).status == 0
+    assert [token["id"] for token in session.tokens()] == [third]

@@ -151,7 +151,9 @@ def test_a_deadline_and_a_noised_result_outlive_the_server(tmp_path):
         private = client.create("private", parameters={"w": 0}, federation=noisy)
         private.submit(deltas={"w": 1}, client="a", base_version=0)
         released = private.parameters()
-        timed = client.create("timed", parameters={"w": 0}, federation={"quorum": 9, "deadline_s": 4})
+        timed = client.create(
+            "timed", parameters={"w": 0}, federation={"quorum": 9, "min_clients": 1, "deadline_s": 4}
+        )
         timed.submit(deltas={"w": 3}, client="a", base_version=0)
         server.kill()
         killed = time.time()

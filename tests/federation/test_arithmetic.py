@@ -99,8 +99,10 @@ def test_robust_aggregators_with_two_attackers(federate, aggregator, expected, c
         assert not {"03", "08"} & set(session.history()[-1]["selected"])
 
 
-@pytest.mark.parametrize(("aggregator", "variance"), [("mean", 0.002), ("median", 0.0)])
-def test_buffers_bypass_the_optimizer_and_keep_their_dtypes(federate, aggregator, variance):
+@pytest.mark.parametrize(
+    ("aggregator", "expected"), [("mean", (np.float32(0.002), 2**60 + 1, True)), ("median", (0, 5, False))]
+)
+def test_buffers_bypass_the_optimizer_and_keep_their_dtypes(federate, aggregator, expected):
     def model(w, var, count, seen):
         return {
             "w": np.float32(w),
@@ -113,7 +115,7 @@ def test_buffers_bypass_the_optimizer_and_keep_their_dtypes(federate, aggregator
     for i, (var, count) in enumerate([(0, 2**60 + 1), (0.006, 4), (0, 5)]):
         session.submit(parameters=model(1, var, count, i == 1), client=str(i), base_version=0)
     result = session.parameters()
-    assert (result["bn.running_var"], result["n"], result["seen"]) == (np.float32(variance), 2**60 + 1, True)
+    assert (result["bn.running_var"], result["n"], result["seen"]) == expected
     assert [tensor.dtype.name for tensor in result.values()] == ["float32", "float32", "int64", "bool"]
 
 

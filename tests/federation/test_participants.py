@@ -33,8 +33,8 @@ def test_participants_keep_in_step(federate):
 
 def test_a_participant_asks_for_the_status_only_when_the_session_has_changed(federate, monkeypatch):
     session, asked = federate({"w": 0}, quorum=1), []
-    real = session._status
-    monkeypatch.setattr(session, "_status", lambda: asked.append(1) or real())
+    real = gradwire.Session._status
+    monkeypatch.setattr(gradwire.Session, "_status", lambda handle: asked.append(1) or real(handle))
     rounds = session.rounds("a", timeout_s=0.1)
     assert [add(next(rounds), 1) for _ in range(4)] == [True] * 4
     assert len(asked) == 1
@@ -183,3 +183,23 @@ def test_a_thousand_waiters_share_one_copy_of_the_reply(tmp_path):
     with Server(tmp_path) as server, server.client() as client:
         model = {"w": np.zeros(size, np.float32)}
         asyncio.run(crowd(server, client.create("crowd", parameters=model, federation={"quorum": 1})))
+
+
+def test_a_loop_waits_out_an_outage_and_says_so(tmp_path, caplog):
+    with Server(tmp_path) as server, server.client(retry_s=0) as client, ThreadPoolExecutor(2) as pool:
+        session = client.create("outage", parameters={"w": 0}, federation={"quorum": 2})
+        waiting = session.rounds("a")
+        add(next(waiting), 1)
+        training = next(session.rounds("b"))
+        server.kill()
+        outcomes = [pool.submit(next, waiting), pool.submit(add, training, 3)]
+        try:
+            eventually(lambda: caplog.text.count("waiting for the server") == 2)
+        finally:
+            server.start()
+        assert outcomes[1].result(60) is True
+        assert outcomes[0].result(60).parameters["w"] == 2
+
+
+def test_a_contribution_that_succeeds_is_true(federate):
+    assert federate({"w": 0}, quorum=2).submit(deltas={"w": 1}, client="a", base_version=0)

@@ -148,17 +148,9 @@ def test_the_first_contribution_may_bring_the_model(federate):
     assert w(session) == 3
 
 
-@pytest.mark.parametrize(
-    ("optimizer", "deltas"),
-    [
-        pytest.param(None, np.array([1.7e308]), id="in the sum"),
-        pytest.param({"name": "fedadam"}, np.float32([1e30]), id="in the optimizer's state"),
-        pytest.param({"name": "fedavg", "lr": 100}, np.float16([6e4]), id="in the dtype"),
-    ],
-)
-def test_a_round_that_overflows_is_abandoned_and_the_next_one_works(federate, client, optimizer, deltas):
-    zero = np.zeros(1, deltas.dtype)
-    session = federate({"v": zero, "w": zero}, optimizer, quorum=2)
+def test_a_round_that_overflows_is_abandoned_and_the_next_one_works(federate):
+    zero, deltas = np.float16([0]), np.float16([1000])
+    session = federate({"v": zero, "w": zero + 65000}, {"name": "fedavgm"}, quorum=2)
     clean = session.fork(f"{session.name}-clean")
     for sender in "ab":
         assert session.submit(deltas={"v": zero + 1, "w": deltas}, client=sender, base_version=0).version == 0
@@ -190,8 +182,8 @@ GOOD = {"client": "b", "base_version": 0, "deltas": {"w": [1, 1]}, "buffers": {"
         ({"deltas": {"w": [1, 1e300]}}, "too large for float32"),
         ({"deltas": {"w": [1, 1], "bn.running_var": [1]}}, "send its value in `buffers`"),
         ({"buffers": {"w": [1, 1]}}, "is no buffer"),
-        ({"buffers": {}}, "lacks 'bn.running_var'"),
-        ({"deltas": {"w": [1, 1], "b": [1]}}, "has 'b'"),
+        ({"deltas": {"w": [1, 1e30]}}, "client 'b' has diverged"),
+        ({"scales": {"w": [1e30]}}, "client 'b' has diverged"),
         ({"scales": {"b": [1]}}, "no delta"),
         ({"scales": {"w": [1, 2]}}, "shape [2], not [1]"),
         ({"scales": {"w": [1e38]}}, "too large"),

@@ -181,7 +181,6 @@ async def test_sessions_that_come_and_go_leave_nothing(connect, redis):
         await asyncio.gather(*map(lives, range(first, first + 20)))
         await until(lambda: redis.all_keys() == [keys.FLEET + keys.WORKERS])
         await until_figure(caller, "resident_bytes", 0)
-        keys.session.cache_clear()
         gc.collect()
         stats = redis.info(redis.nodes[0], "memory")
         return len(gc.get_objects()), stats["used_memory_dataset"]

@@ -150,3 +150,23 @@ def test_a_node_that_sends_nan_is_left_out(client, name):
     models = run(ours(client, name), rounds=1, nodes=nodes)[0]
     np.testing.assert_allclose(models[1]["w"], models[0]["w"] + 1)
     assert sorted(client.session(name).history()[-1]["participants"]) == list("124567")
+
+
+def test_a_round_is_not_closed_on_one_of_several_nodes(client, name):
+    nodes = Nodes(lambda node, _, model: {k: x + (1 if node == 3 else np.nan) for k, x in model.items()})
+    run(ours(client, name), rounds=1, nodes=nodes)
+    assert client.session(name).status()["version"] == 0
+
+
+def test_a_run_of_one_node_goes_on(client, name):
+    nodes = Nodes()
+    nodes.get_node_ids = lambda: [1]
+    strategy = Strategy(name, client=client, fraction_evaluate=0, min_train_nodes=1, min_available_nodes=1)
+    run(strategy, rounds=2, nodes=nodes)
+    assert client.session(name).status()["version"] == 2
+
+
+def test_under_privacy_no_node_is_asked_for_its_scores(client, name):
+    private = {"federation": {"privacy": {"clip_norm": 1, "noise_multiplier": 1}}}
+    result = run(Strategy(name, private, client=client), rounds=1)[1]
+    assert (result.train_metrics_clientapp, result.evaluate_metrics_clientapp) == ({}, {})

@@ -3,8 +3,6 @@
 The files beside this one stand for what users have stored, so they are never made again.
 """
 
-import base64
-import json
 import sys
 import tempfile
 from pathlib import Path
@@ -12,6 +10,7 @@ from pathlib import Path
 import numpy as np
 from ml_dtypes import bfloat16
 
+from tests.formats import dumps
 from tests.support.processes import Redis, Server
 
 # The log holds each rule's scalars by position, so each rule is part of the format.
@@ -91,10 +90,7 @@ def write(folder):
                 for member, value in (("a", 1), ("b", 2)):
                     shared.submit(parameters={"w": [value]}, client=member, base_version=0)
             server.kill()
-        store = redis.client()
-        lasting = sorted(key for key in store.scan_iter() if store.ttl(key) < 0)
-        dump = {key.decode(): base64.b64encode(store.dump(key)).decode() for key in lasting}
-        (folder / "redis-1.json").write_text(json.dumps(dump, indent=1) + "\n")
+        dumps.write(redis.client(), folder / "redis-1.json")
 
 
 if __name__ == "__main__":

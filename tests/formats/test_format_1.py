@@ -1,7 +1,5 @@
 """What format 1 stored opens whole, and goes on as a run that was never stored does."""
 
-import base64
-import json
 from pathlib import Path
 
 import numpy as np
@@ -9,22 +7,18 @@ import pytest
 from ml_dtypes import bfloat16
 
 from tests.formats import recipes
-from tests.support.processes import Redis, Server
+from tests.formats.dumps import serving
 
 HERE = Path(__file__).parent
 
 
 @pytest.fixture(scope="module")
 def upgraded(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("format-1")
-    with Redis(folder / "redis") as redis:
-        for key, value in json.loads((HERE / "redis-1.json").read_text()).items():
-            redis.client().restore(key, 0, base64.b64decode(value))
-        with (
-            Server(folder, "--redis-url", redis.url, "--device", "numpy") as server,
-            server.client() as client,
-        ):
-            yield client
+    with (
+        serving(HERE / "redis-1.json", tmp_path_factory.mktemp("format-1")) as server,
+        server.client() as client,
+    ):
+        yield client
 
 
 @pytest.mark.parametrize("source", ["checkpoint", "redis"])

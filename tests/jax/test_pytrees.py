@@ -139,3 +139,28 @@ TREES = st.recursive(
 def test_any_tree_survives_flattening(tree):
     reversed_order = dict(reversed(flatten(tree).items()))
     assert_close(unflatten(jax.tree.map(np.zeros_like, tree), reversed_order), tree, 0)
+
+
+def test_with_several_writers_only_a_real_edit_is_stale(client, name):
+    def writer():
+        return remote(
+            {"w": np.zeros(1)}, name, optimizer=SGD, client=client, if_exists="resume", max_staleness=9
+        )
+
+    first, second = writer(), writer()
+    tree = second.parameters()
+    first.step({"w": [-10.0]})
+    tree = second.step({"w": [-1.0]}, tree)
+    first.step({"w": [-10.0]})
+    tree["w"][0] = 0.5
+    with pytest.raises(gradwire.Stale):
+        second.step({"w": [-1.0]}, tree)
+    assert second.parameters()["w"] == [21]
+
+
+@pytest.mark.parametrize(
+    "wrong", [{"federation": {"quorum": 2}}, {"optimizer": "sgd"}, {"client": "localhost"}]
+)
+def test_a_wrong_argument_is_invalid(client, name, wrong):
+    with pytest.raises(gradwire.Invalid):
+        remote({"w": np.zeros(1)}, name, **{"optimizer": SGD, "client": client, **wrong})

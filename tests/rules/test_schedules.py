@@ -173,7 +173,7 @@ def test_plateau_is_kerass_with_one_less_patience():
 
 
 def test_plateau_keeps_its_memory_finite():
-    memory = resolve_schedule(ours("plateau")).observe({}, {"loss": math.nan})
+    memory = resolve_schedule(ours("plateau")).observe({}, {"loss": None})
     assert memory and all(map(math.isfinite, memory.values()))
 
 

@@ -78,7 +78,7 @@ def test_errors_are_typed(client, name):
         ({"gradients": {"w": None}}, "'w'"),
         ({"gradients": {"w": np.ones(1, complex)}}, "complex128"),
         ({"gradients": {"w": [[1], [1, 2]]}}, "'w'"),
-        ({"gradients": {"w": 1}, "metrics": {"loss": np.nan}}, "metrics.loss is nan"),
+        ({"gradients": {"w": 1}, "optimizer": {"lr": np.nan}}, "'optimizer.lr' is nan"),
         ({"gradients": {"w": 1}, "key": "a\r\nb"}, "printable"),
     ],
 )

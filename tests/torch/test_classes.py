@@ -66,6 +66,7 @@ def test_state_dict_is_torchs(twins, kind):
     pair.train(3, skip=[1])
 
     ours, theirs = pair.remote.state_dict(), pair.local.state_dict()
+    del ours["param_groups"][0]["gradwire"]
     assert ours["param_groups"] == theirs["param_groups"]
     torch.testing.assert_close(ours["state"], theirs["state"], rtol=1e-6, atol=TOLERANCE.get(kind, 1e-12))
 

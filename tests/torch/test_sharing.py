@@ -4,6 +4,7 @@ from functools import partial
 
 import numpy as np
 import pytest
+import torch
 from torch import optim
 
 import gradwire
@@ -110,3 +111,57 @@ def test_editing_state_keeps_the_count_of_steps(twins):
     next(iter(pair.remote.state.values()))["exp_avg"].zero_()
     pair.train()
     assert pair.remote.steps == 5
+
+
+@pytest.mark.parametrize("caught_up", [False, True])
+def test_an_edit_never_erases_another_writer_s_steps(resume, caught_up):
+    def writer():
+        weights = [torch.nn.Parameter(torch.zeros(1)) for _ in range(2)]
+        return weights, resume(optim.SGD(weights, lr=1), max_staleness=100)
+
+    def climb(optimizer, weight):
+        optimizer.zero_grad()
+        weight.grad = -torch.ones(1)
+        optimizer.step()
+
+    (theirs, first), (ours, second) = writer(), writer()
+    for _ in range(10):
+        climb(first, theirs[0])
+    if caught_up:  # It then knows the latest version, but not the other tensor's value.
+        climb(second, ours[1])
+    ours[0].data.clamp_(min=0.5)
+    for write in (partial(climb, second, ours[0]), second.push):
+        with pytest.raises(gradwire.Stale):
+            write()
+    second.pull()
+    climb(second, ours[0])
+    assert ours[0].item() == 11
+
+
+def test_no_step_bypasses_a_federation(client, name, resume):
+    with pytest.raises(gradwire.Invalid, match="round"):
+        resume(adam(parameters()), federation={"quorum": 2})
+    model = {str(index): weight.detach() for index, weight in enumerate(parameters())}
+    client.create(name, optimizer={"name": "adam"}, parameters=model, federation={"quorum": 2})
+    with pytest.raises(gradwire.Invalid, match="federated"):
+        resume(adam(parameters()))
+
+
+@pytest.mark.parametrize(
+    "wrong",
+    [
+        {"client": "http://127.0.0.1:8750"},
+        {"client": gradwire.AsyncClient()},
+        {"optimizer": torch.nn.Linear(1, 1)},
+        {"optimizer": optim.Adam},
+        {"name": None},
+        {"if_exists": ["resume"]},
+        {"clip": object()},
+        {"key": "k"},
+        {"lr": 0.1},
+    ],
+    ids=lambda wrong: next(iter(wrong)),
+)
+def test_a_wrong_argument_is_invalid(client, name, wrong):
+    with pytest.raises(gradwire.Invalid):
+        remote(**{"optimizer": adam(parameters()), "name": name, "client": client, **wrong})

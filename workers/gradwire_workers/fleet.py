@@ -14,7 +14,7 @@ import msgspec
 
 from gradwire import buffers, codec, keys
 from gradwire.dtypes import Tensor
-from gradwire.errors import Damaged, NotFound, Unavailable
+from gradwire.errors import Damaged, Error, NotFound
 from gradwire_workers import backends, garbage, machine, names
 from gradwire_workers.dispatch import mailbox
 from gradwire_workers.dispatch.inbox import Inbox
@@ -78,9 +78,10 @@ class Fleet:
             fleet = cls(link, options)
             stack.push_async_callback(fleet._close)
             await fleet._roster.beat()
-            fleet._loops.start(fleet._pulse())
-            fleet._loops.start(fleet._tidy())
-            fleet._loops.start(mailbox.listen(link, fleet.id, fleet._deliver))
+            fleet._loops.repeat("heartbeat", fleet._pulse, BEAT_S)
+            fleet._loops.repeat("deadlines", fleet._await_deadlines, BEAT_S)
+            fleet._loops.repeat("clean-up", fleet._tidy, _TIDY_S)
+            fleet._loops.repeat("mailbox", mailbox.Reader(link, fleet.id, fleet._deliver).deliver_next, 0)
             yield fleet
 
     def banner(self) -> list[str]:
@@ -157,29 +158,29 @@ class Fleet:
     def last_known_workers(self) -> list[dict[str, Any]]:
         return list(self._roster.workers.values())
 
+    def failing_jobs(self) -> list[str]:
+        """The background jobs whose latest run failed."""
+        return sorted(self._loops.failing)
+
     async def _pulse(self) -> None:
-        while True:
-            await asyncio.sleep(BEAT_S)
-            garbage.collect()
-            buffers.trim()
-            with suppress(Unavailable):
-                await self._roster.beat()
-                if self._roster.engine:
-                    due = await index.deadlines(self.link, time.time() + 2 * BEAT_S)
-                    for deadline in set(due) - self._awaited_deadlines:
-                        self._awaited_deadlines.add(deadline)
-                        self._loops.start(self._wake(*deadline))
+        garbage.collect()
+        buffers.trim()
+        await self._roster.beat()
+
+    async def _await_deadlines(self) -> None:
+        if self._roster.engine:
+            due = await index.deadlines(self.link, time.time() + 2 * BEAT_S)
+            for deadline in set(due) - self._awaited_deadlines:
+                self._awaited_deadlines.add(deadline)
+                self._loops.start(self._wake(*deadline))
 
     async def _tidy(self) -> None:
         """Frees what faults left behind, a little at a time."""
-        while True:
-            await asyncio.sleep(_TIDY_S)
-            await self.link.recount()
-            if self._engine and self._inbox:
-                self._inbox.forget_old()
-                with suppress(Unavailable):
-                    await self._engine.drop_outdated()
-                    await index.sweep(self.link)
+        await self.link.recount()
+        if self._engine and self._inbox:
+            self._inbox.forget_old()
+            await self._engine.drop_outdated()
+            await index.sweep(self.link)
 
     async def _wake(self, session: str, at: float) -> None:
         try:
@@ -202,7 +203,7 @@ class Fleet:
             self._inbox.open, self._roster.draining = False, True
             await self._inbox.tasks.close(_DRAIN_S)
             self._roster.engine = None
-            with suppress(Unavailable):
+            with suppress(Error):
                 await self._roster.beat(farewell=True)
         await self._loops.close()
         await self._chores.close(_DRAIN_S)

@@ -9,7 +9,8 @@ from typing import Any
 
 import msgspec
 
-from gradwire.errors import NotFound, TooLarge, Unauthorized
+from gradwire.errors import Invalid, NotFound, TooLarge, Unauthorized
+from gradwire_workers import names
 from gradwire_workers.fleet import Fleet
 from gradwire_workers.schema import quoted
 from gradwire_workers.session import verbs
@@ -47,8 +48,9 @@ async def issue(
 
 async def verify(fleet: Fleet, token: str) -> Participant:
     try:
-        session = base64.urlsafe_b64decode(token.removeprefix(PREFIX).partition(".")[0] + "==").decode()
-    except ValueError:
+        encoded = token.removeprefix(PREFIX).partition(".")[0]
+        session = names.check(base64.urlsafe_b64decode(encoded + "==").decode())
+    except (ValueError, Invalid):
         raise Unauthorized("the token is damaged; copy it whole") from None
     found = await store.find(fleet.link, session, _digest(token))
     if found is None:

@@ -1,15 +1,36 @@
 """What the torch and JAX adapters share: taking a session's name, and noticing another writer."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, Literal, TypeAlias, get_args
 
-from gradwire.client import Session
+from gradwire.client import Client, Session
 from gradwire.errors import AlreadyExists, Conflict, Invalid, NotFound, Stale
+from gradwire.parameters import Parameters
 
 IfExists: TypeAlias = Literal["error", "resume", "keep", "replace"]
 
 _AFRESH = 'if_exists="replace" starts afresh'
+_NO_ROUNDS = "these steps would move the model without waiting for a round. A site uses session.rounds()"
+
+
+def check_arguments(client: object, settings: Mapping[str, Any], derived: Collection[str] = ()) -> None:
+    """`derived` are the settings that the adapter makes itself."""
+    if client is not None and not isinstance(client, Client):
+        raise Invalid(
+            f"client is a gradwire.Client, as in client=gradwire.Client(url), not a {type(client).__name__}"
+        )
+    if settings.get("federation") is not None:
+        raise Invalid(f"federation cannot be given here: {_NO_ROUNDS}")
+    if own := settings.keys() & {"parameters", *derived}:
+        raise Invalid(f"{min(own)} comes from the optimizer, and cannot be given too")
+    if foreign := settings.keys() & {"key", "progress"}:  # The SDK would take these for its own keywords.
+        raise Invalid(f"{min(foreign)!r} is not a setting")
+
+
+def require_unfederated(status: Mapping[str, Any]) -> None:
+    if status["mode"] is not None:
+        raise Invalid(f"session {status['name']!r} is federated: {_NO_ROUNDS}")
 
 
 def resumable(session: Session, if_exists: IfExists, rule: str) -> dict[str, Any] | None:
@@ -28,6 +49,7 @@ def resumable(session: Session, if_exists: IfExists, rule: str) -> dict[str, Any
             f"from its weights and optimizer state; {_AFRESH}",
             version=status["version"],
         )
+    require_unfederated(status)
     if (theirs := status["settings"]["optimizer"]["name"]) != rule.lower():
         raise Conflict(f"session {session.name!r} runs {theirs}, so {rule} cannot resume it; {_AFRESH}")
     return status
@@ -40,6 +62,30 @@ def require_tensors(status: Mapping[str, Any], shapes: Mapping[str, tuple[int, .
                 f"session {status['name']!r} has no tensor {name!r} of shape {list(shape)}, "
                 f"so it belongs to another model; {_AFRESH}"
             )
+
+
+class Outdated:
+    """The tensors that another writer may have stepped since this one last read them whole.
+
+    With `max_staleness` a step is accepted after others' steps, and its reply holds only its own tensors.
+    """
+
+    def __init__(self) -> None:
+        self._names: set[str] = set()
+
+    def note_step(self, base_version: int, reply: Parameters, names: Collection[str]) -> None:
+        if reply.version > base_version + 1:
+            self._names = set(names)
+        if self._names:
+            self._names -= reply.keys() - reply.rows.keys()
+
+    def clear(self) -> None:
+        self._names.clear()
+
+    def refuse(self, overwritten: Collection[str], version: int) -> None:
+        """Raises if storing these local tensors would erase another writer's steps."""
+        if not self._names.isdisjoint(overwritten):
+            raise Stale("", version=version)
 
 
 @contextmanager

@@ -30,6 +30,25 @@ def body(fields: Mapping[str, Any], main: Tensors | None = None, **tagged: Tenso
     return Body.of({name: value for name, value in fields.items() if value is not None}, tensors)
 
 
+class Frozen(str):
+    """A pattern in `buffers` that names a frozen weight. `buffers_of` lists a model's that way."""
+
+    __slots__ = ()
+
+
+def with_frozen(settings: dict[str, Any]) -> dict[str, Any]:
+    """The settings, with the `Frozen` patterns of `buffers` moved to `frozen`."""
+    buffers = settings.get("buffers")
+    if not isinstance(buffers, list | tuple) or not any(isinstance(each, Frozen) for each in buffers):
+        return settings
+    also = settings.get("frozen") or []
+    frozen = [str(each) for each in buffers if isinstance(each, Frozen)]
+    return settings | {
+        "buffers": [each for each in buffers if not isinstance(each, Frozen)],
+        "frozen": [*frozen, *([also] if isinstance(also, str) else also)],
+    }
+
+
 def as_array(name: str, value: Any) -> Tensor:
     if isinstance(value, np.ndarray):
         return value
@@ -41,7 +60,19 @@ def as_array(name: str, value: Any) -> Tensor:
     return array.astype(float) if array.dtype.kind == "i" and not hasattr(value, "dtype") else array
 
 
-class File:
+def file_body(file: FilePath | Tensor, progress: Progress | None) -> Body:
+    """A safetensors file as a body: from its path, or from its bytes as uint8."""
+    if isinstance(file, np.ndarray):
+        return Body([file.data], file.size)
+    if not isinstance(file, str | os.PathLike):
+        raise Invalid(
+            f"a file is given as a path, or as its bytes in a uint8 array, not a {type(file).__name__}"
+        )
+    pieces = _File(file, progress)
+    return Body(pieces, pieces.size)
+
+
+class _File:
     """A file's bytes, read afresh for each attempt to send them."""
 
     def __init__(self, path: FilePath, progress: Progress | None) -> None:
@@ -53,9 +84,6 @@ class File:
                 yield piece
                 if self.progress:
                     self.progress(file.tell(), self.size)
-
-    def body(self) -> Body:
-        return Body(self, self.size)
 
 
 class Reported:

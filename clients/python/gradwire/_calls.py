@@ -9,10 +9,8 @@ from pathlib import Path
 from typing import Any, Generic, Literal, Self, TypeAlias, TypeVar
 from urllib.parse import quote
 
-import numpy as np
-
 from gradwire import codec
-from gradwire._bodies import File, FilePath, Reported, Tensors, body
+from gradwire._bodies import FilePath, Reported, Tensors, body, file_body, with_frozen
 from gradwire._plans import Body, Plan, Progress, Server
 from gradwire._transport import Received
 from gradwire.dtypes import Tensor
@@ -28,6 +26,8 @@ _POLL_S = 30.0
 class SessionCalls:
     """Each write takes an idempotency `key`. Without one, the SDK still makes its own retries safe."""
 
+    _outage_s: float | None = None  # A participant's handle waits out an outage of up to this long.
+
     def __init__(self, server: Server, name: str) -> None:
         if not isinstance(name, str) or name in ("", ".", ".."):
             raise Invalid(f"{name!r} cannot be a session's name")
@@ -39,7 +39,7 @@ class SessionCalls:
         return f"{type(self).__name__}({self.name!r}, url={self._server.url!r})"
 
     def _call(self, method: str, suffix: str, body: Body | None = None, **options: Any) -> Plan[Received]:
-        return self._server.call(method, self._path + suffix, body, **options)
+        return self._server.call(method, self._path + suffix, body, outage_s=self._outage_s, **options)
 
     def _json(self, method: str, suffix: str, body: Body | None = None, **options: Any) -> Plan[Json]:
         reply: Json = (yield from self._call(method, suffix, body, **options)).json()
@@ -112,7 +112,7 @@ class SessionCalls:
         if isinstance(parameters, str | os.PathLike):
             if groups is not None:
                 raise Invalid("groups go with a mapping of tensors, and not with a file")
-            request = File(parameters, progress).body()
+            request = file_body(parameters, progress)
         else:
             request = body({"groups": groups}, parameters)
         query = {"add": "true" if add else None, "base_version": base_version}
@@ -218,6 +218,22 @@ class SessionCalls:
         """The session's checkpoint in memory, as uint8; `gradwire.codec.decode` opens it."""
         return (yield from self._call("GET", "/checkpoint")).body
 
+    def _load(
+        self,
+        checkpoint: FilePath | Tensor,
+        *,
+        base_version: int | None = None,
+        session_id: str | None = None,
+        key: str | None = None,
+        progress: Progress | None = None,
+    ) -> Plan[Json]:
+        """Makes a checkpoint's tensors, state and optimizer the next version, and returns the status.
+
+        The session keeps its history, tokens and other settings.
+        """
+        query = {"base_version": base_version, "session_id": session_id}
+        return self._json("POST", "/load", file_body(checkpoint, progress), query=query, key=key)
+
     def _fork(
         self, name: str, *, if_exists: IfExists = "error", key: str | None = None, **settings: Any
     ) -> Plan[Self]:
@@ -270,7 +286,7 @@ class ClientCalls(ABC, Generic[S]):
 
         A name in use raises `AlreadyExists`, unless `if_exists` says to "keep" or "replace" that session.
         """
-        session, request = self.session(name), body(settings, parameters)
+        session, request = self.session(name), body(with_frozen(settings), parameters)
         if progress:
             request = Body(Reported(request, progress), request.size)
         yield from session._call("PUT", "", request, query={"if_exists": if_exists}, key=key)
@@ -286,10 +302,7 @@ class ClientCalls(ABC, Generic[S]):
         progress: Progress | None = None,
     ) -> Plan[S]:
         """Creates a session from a checkpoint: a file, which is streamed, or its bytes as uint8."""
-        if isinstance(checkpoint, np.ndarray):
-            request = Body([checkpoint.data], checkpoint.size)
-        else:
-            request = File(checkpoint, progress).body()
+        request = file_body(checkpoint, progress)
         session = self.session(name)
         yield from session._call("PUT", "/checkpoint", request, query={"if_exists": if_exists}, key=key)
         return session

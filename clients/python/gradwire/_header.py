@@ -3,13 +3,13 @@
 import json
 import math
 import re
-from collections import Counter
 from collections.abc import Mapping
 from functools import lru_cache
 from typing import Annotated, Any, NamedTuple, TypeAlias
 
 import msgspec
 
+from gradwire._json import plain, read_json, refuse_repeats
 from gradwire.dtypes import BY_CODE, CODES, MOST_DIMENSIONS, DType
 from gradwire.errors import Invalid, Unreadable
 
@@ -45,7 +45,6 @@ _read_entries = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 _read_slot = msgspec.json.Decoder(_Slot).decode
 _read_metadata = msgspec.json.Decoder(dict[str, str] | None).decode
 _read_text = msgspec.json.Decoder(str).decode
-_read_fields = msgspec.json.Decoder(dict[str, Any]).decode
 
 
 def write(fields: Mapping[str, Any], layout: Layout) -> tuple[bytes, Table]:
@@ -65,26 +64,17 @@ def read(header: bytes) -> tuple[Fields, Table]:
     where = f"{_METADATA}.gradwire"
     try:
         text = _read_text(lead[1]) if lead else text
-        fields = _read_fields(text)
+        fields = read_json(text)
+        if not isinstance(fields, dict):
+            raise ValueError("it is not a JSON object")
         if _has_long_digits(text):
-            fields = json.loads(text, parse_int=_within_64_bits)
+            fields = plain(json.loads(text, parse_int=_within_64_bits))
         # Each name has a colon, so only a spare colon calls for the slow search for a repeated name.
         if text.count(":") != len(fields):
             refuse_repeats(where, text)
     except _BAD_JSON as error:
         raise _unreadable(where, error) from None
     return fields, table
-
-
-def refuse_repeats(where: str, text: bytes | str) -> None:
-    """Raises if an object in this valid JSON has a name twice. Fast parsers keep the last, in silence."""
-
-    def check(pairs: list[tuple[str, Any]]) -> None:
-        if len(dict(pairs)) != len(pairs):
-            name = Counter(name for name, _ in pairs).most_common(1)[0][0]
-            raise Unreadable(f"{where} names {name[:120]!r} twice")
-
-    json.loads(text, object_pairs_hook=check)
 
 
 @lru_cache(_CACHED_TABLES)

@@ -45,7 +45,7 @@ class LocalClient(Client):
         """Stops the server, and removes its temporary folder."""
         atexit.unregister(self.close)
         super().close()
-        self._server.retry_s = 0  # nothing will answer there again
+        self._server.gone = True
         if os.getpid() == self._owner:  # a forked child must leave its parent's server running
             self._cleanup.close()
 

@@ -1,5 +1,7 @@
 """A federated participant's loop, as plans: when it may train, and what it sends."""
 
+import copy
+import logging
 import math
 import time
 from collections.abc import Mapping
@@ -14,6 +16,8 @@ from gradwire.compression import Compression, compress, wide
 from gradwire.dtypes import Tensor
 from gradwire.errors import AlreadyContributed, Conflict, Invalid, NotInCohort, Stale
 from gradwire.parameters import Parameters
+
+_log = logging.getLogger("gradwire")
 
 # Only a new version ends a long poll. An abandoned round or a new cohort shows in the status between polls.
 _FIRST_POLL_S, _LONGEST_POLL_S = 0.25, 4.0
@@ -38,7 +42,9 @@ class Participant:
     ) -> None:
         if compression:
             compress({}, compression)  # so that a misspelling is found before any training
-        self.session, self.client, self.compression = session, client, compression
+        self.session = copy.copy(session)
+        self.session._outage_s = timeout_s
+        self.client, self.compression = client, compression
         self._last_version = math.inf if until_version is None else until_version
         self._timeout_s = timeout_s
         self.status: Json = {}
@@ -59,7 +65,7 @@ class Participant:
             if after is not None:
                 base = yield from self.session._poll(after, max(0, min(wait_s, end - time.monotonic())))
                 wait_s = min(2 * wait_s, _LONGEST_POLL_S)
-            if base and after == awaited and base.info.get("revision") == self._welcomed_under:
+            if base is not None and after == awaited and base.info.get("revision") == self._welcomed_under:
                 self.place = base.version, base.info["round"]
                 self._usual_wait_s = max(time.monotonic() - start, 0.8 * self._usual_wait_s)
                 return base if base.version < self._last_version else None
@@ -98,7 +104,8 @@ class Participant:
             return False
         if (open_round := status["round"]) is None:
             return True
-        if open_round["once_each"] and self.client in open_round["clients"]:
+        own = sum(each["client"] == self.client for each in open_round["contributions"])
+        if own >= (open_round["most_each"] or math.inf):
             return False
         return open_round["cohort"] is None or self.client in open_round["cohort"]
 
@@ -113,7 +120,11 @@ class RoundCalls:
         # A copy, because the caller may train `parameters` in place.
         as_deltas = participant.compression or self._mode == "buffered"
         tensors = participant.status["tensors"] if as_deltas else {}
-        self._base = {n: t.copy() for n, t in parameters.items() if n in tensors and not tensors[n]["buffer"]}
+        self._frozen = {n: t for n, t in parameters.items() if participant.status["tensors"][n]["frozen"]}
+        optimized = {
+            name for name, tensor in tensors.items() if not tensor["buffer"] and not tensor["frozen"]
+        }
+        self._base = {name: tensor.copy() for name, tensor in parameters.items() if name in optimized}
         participant.sat_out = participant.place
 
     def _submit(
@@ -121,7 +132,10 @@ class RoundCalls:
     ) -> Plan[bool]:
         """Contributes the trained `parameters`. False means that it came too late, and the loop moves on."""
         participant = self._participant
-        tensors, errors = self._upload({name: as_array(name, value) for name, value in parameters.items()})
+        if not isinstance(parameters, Mapping):
+            raise Invalid(f"tensors are a mapping of name to array, not a {type(parameters).__name__}")
+        trained = {name: as_array(name, value) for name, value in parameters.items()}
+        tensors, errors = self._upload(self._without_frozen(trained))
         try:
             reply = yield from participant.session._submit(
                 client=participant.client,
@@ -140,9 +154,21 @@ class RoundCalls:
             participant.sat_out = None  # it was made for a mode that the session has left
             return False
         participant.errors, participant.sat_out = errors, None
-        participant.own = reply or None  # only elastic mode answers with tensors
+        participant.own = reply if len(reply) else None  # Only elastic mode answers with tensors.
+        if participant.own:
+            participant.own.update(self._frozen)
         participant.awaited = self.version if self._mode == "rounds" else None
         return True
+
+    def _without_frozen(self, trained: dict[str, Tensor]) -> dict[str, Tensor]:
+        for name in self._frozen.keys() & trained.keys():
+            given = trained[name]
+            if not np.array_equal(given, self._frozen[name].astype(given.dtype, copy=False)):
+                _log.warning(
+                    "gradwire leaves out this site's change to %r, which the session has frozen", name
+                )
+                break
+        return {name: tensor for name, tensor in trained.items() if name not in self._frozen}
 
     def _upload(self, trained: dict[str, Tensor]) -> tuple[dict[str, Any], dict[str, Tensor]]:
         """The tensor fields to send, and the rounding errors to carry on if they are accepted."""

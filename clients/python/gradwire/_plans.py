@@ -1,5 +1,6 @@
 """A call as a generator that yields its I/O, so that `Client` and `AsyncClient` share all the rest."""
 
+import logging
 import random
 import time
 from collections.abc import Callable, Generator, Iterable, Mapping
@@ -10,9 +11,9 @@ from typing import Any, BinaryIO, TypeAlias, TypeVar
 from urllib.parse import urlencode
 
 import httpx
-import numpy as np
 
 from gradwire import codec, keys
+from gradwire._json import plain
 from gradwire._transport import Received, Request
 from gradwire.dtypes import Tensor
 from gradwire.errors import Error, Invalid, Unavailable
@@ -20,7 +21,11 @@ from gradwire.errors import Error, Invalid, Unavailable
 T = TypeVar("T")
 Progress: TypeAlias = Callable[[int, int], None]
 
+_log = logging.getLogger("gradwire")
+
 _FIRST_CONTACT_S = 5.0
+_FIRST_NOTICE_S = 2.0
+_NOTICE_EVERY_S = 60.0
 _TRY_AGAIN = (408, 429, 502, 503, 504)
 _url = lru_cache(1024)(httpx.URL)
 
@@ -45,23 +50,8 @@ class Body:
 
     @classmethod
     def of(cls, fields: Mapping[str, Any], tensors: Mapping[str, Tensor] | None = None) -> "Body":
-        parts = codec.encode(_plain(fields, "") if fields else fields, tensors or {})
+        parts = codec.encode(plain(fields) if fields else fields, tensors or {})
         return cls(parts, sum(map(len, parts)))
-
-
-def _plain(value: Any, where: str) -> Any:
-    """Settings as JSON can hold them. An encoder would turn NaN into null, which means something else."""
-    if isinstance(value, Mapping):
-        return {key: _plain(item, f"{where}.{key}" if where else key) for key, item in value.items()}
-    if isinstance(value, list | tuple | set | frozenset):
-        return [_plain(item, where) for item in value]
-    if hasattr(value, "tolist"):  # a NumPy, torch or JAX scalar, such as a loss
-        return _plain(value.tolist(), where)
-    if isinstance(value, float) and not np.isfinite(value):
-        raise Invalid(f"{where} is {value}; it must be finite")
-    if value is None or isinstance(value, str | int | float):
-        return value
-    raise Invalid(f"{where} is a {type(value).__name__}, which JSON cannot hold")
 
 
 @dataclass
@@ -73,6 +63,7 @@ class Server:
     retry_s: float
     headers: list[tuple[str, str]] = field(repr=False)
     reached: bool = False
+    gone: bool = False  # Nothing will answer there again, so no call waits.
 
     def call(
         self,
@@ -86,8 +77,12 @@ class Server:
         wait_s: float = 0.0,
         sink: BinaryIO | None = None,
         progress: Progress | None = None,
+        outage_s: float | None = None,
     ) -> Plan[Received]:
-        """Makes one request, again and again under the same key until it gets a definite answer."""
+        """Makes one request, again and again under the same key until it gets a definite answer.
+
+        With `outage_s` it tries for that long rather than `retry_s`, and logs that it is waiting.
+        """
         url = f"{self.url}/v1{path}"
         if query and (given := {name: value for name, value in query.items() if value is not None}):
             url += f"?{urlencode(given)}"
@@ -102,10 +97,18 @@ class Server:
             if method != "GET":
                 headers += [("Idempotency-Key", key), ("Idempotency-Sequence", str(sequence))]
             request = Request(method, _url(url), headers, body.parts if body else (), self.timeout_s + wait_s)
-            return (yield from self._persist(Send(request, sink, progress)))
+            return (yield from self._persist(Send(request, sink, progress), outage_s))
 
-    def _persist(self, send: Send) -> Plan[Received]:
-        failing_since, pause_s = None, 0.02
+    def _patience_s(self, outage_s: float | None) -> float:
+        if self.gone:
+            return 0.0
+        usual_s = self.retry_s if self.reached else min(self.retry_s, _FIRST_CONTACT_S)
+        return usual_s if outage_s is None else max(usual_s, outage_s)
+
+    def _persist(self, send: Send, outage_s: float | None) -> Plan[Received]:
+        failing_since = None
+        pause_s = 0.02
+        next_notice_s = _FIRST_NOTICE_S
         while True:
             outcome = yield send
             asked_s = 0.0
@@ -122,10 +125,13 @@ class Server:
                 hint = "" if self.reached else "; is `gradwire serve` running there?"
                 error = Unavailable(f"no answer from {self.url} ({outcome}){hint}")
             failing_since = failing_since or time.monotonic()
-            patience_s = self.retry_s if self.reached else min(self.retry_s, _FIRST_CONTACT_S)
+            failing_s = time.monotonic() - failing_since
             sleep_s = asked_s + pause_s * random.uniform(0.5, 1)
-            if time.monotonic() + sleep_s - failing_since > patience_s:
+            if failing_s + sleep_s > self._patience_s(outage_s):
                 raise error
+            if outage_s is not None and failing_s >= next_notice_s:
+                _log.warning("gradwire is waiting for the server, after %.0f s: %s", failing_s, error.detail)
+                next_notice_s += _NOTICE_EVERY_S
             yield sleep_s
             pause_s = min(2 * pause_s, 1.0)
 

@@ -22,7 +22,7 @@ from gradwire.dtypes import Tensor
 _PIECE_BYTES = 1 << 20
 _JOIN_BYTES = 1 << 16
 _IDLE_CONNECTIONS = 256
-_FAILURES = (OSError, httptools.HttpParserError)
+_FAILURES = (OSError, httptools.HttpParserError, httptools.HttpParserUpgrade)
 
 
 @dataclass(slots=True)
@@ -87,6 +87,7 @@ class _Exchange:
 
     def __init__(self, request: Request) -> None:
         self.done = self.reusable = False
+        self._status = 0
         self._request = request
         self._parser = httptools.HttpResponseParser(self)
         self._scratch = memoryview(bytearray(16384))
@@ -113,24 +114,35 @@ class _Exchange:
             self._parser.feed_data(self._scratch[:count])
 
     def result(self) -> Received:
-        status = self._parser.get_status_code()
         del self._parser  # it refers back to us, and a cycle would keep the body from being reused
-        return Received(status, self._headers, np.frombuffer(self._body, np.uint8))
+        return Received(self._status, self._headers, np.frombuffer(self._body, np.uint8))
+
+    def on_message_begin(self) -> None:
+        if self.done:
+            # What follows the reply would be taken for the next request's answer.
+            self.reusable = False
+        else:
+            self._headers = {}  # Any so far were those of an interim reply, such as 103.
 
     def on_header(self, name: bytes, value: bytes) -> None:
-        self._headers[name.lower()] = value
+        if not self.done:
+            self._headers[name.lower()] = value
 
     def on_headers_complete(self) -> None:
+        if self.done or self._parser.get_status_code() < 200:
+            return
+        self._status = self._parser.get_status_code()
         self.reusable = self._parser.should_keep_alive()
         if length := int(self._headers.get(b"content-length", 0)):
             self._body = buffers.allocate(length).data
 
     def on_body(self, piece: bytes) -> None:
-        self._body[self._filled : self._filled + len(piece)] = piece
-        self._filled += len(piece)
+        if not self.done:
+            self._body[self._filled : self._filled + len(piece)] = piece
+            self._filled += len(piece)
 
     def on_message_complete(self) -> None:
-        self.done = True
+        self.done = self._status != 0
 
 
 class Pool:

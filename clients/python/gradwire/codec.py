@@ -12,7 +12,8 @@ import numpy as np
 from gradwire import _header, buffers
 from gradwire._header import Fields as Fields
 from gradwire._header import Layout
-from gradwire._header import refuse_repeats as refuse_repeats
+from gradwire._json import read_json as read_json
+from gradwire._json import refuse_repeats as refuse_repeats
 from gradwire.dtypes import CODES, Tensor
 from gradwire.errors import Invalid, Unreadable
 

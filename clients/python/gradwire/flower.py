@@ -1,6 +1,5 @@
 """A Flower strategy whose model and optimizer state live in a gradwire session."""
 
-import math
 from collections.abc import Callable, Iterable, Mapping
 from logging import INFO, WARNING
 from typing import Any
@@ -36,13 +35,15 @@ class Strategy(FedAvg):  # type: ignore[misc]
         client: Client | None = None,
         **options: Any,
     ) -> None:
-        super().__init__(**options)
         self._settings = {"federation": {}, **(settings or {})}
+        if self._settings["federation"].get("privacy"):
+            options.setdefault("fraction_evaluate", 0.0)  # The nodes' scores would leave with no noise.
+        super().__init__(**options)
         if self._settings["federation"].get("mode", "rounds") != "rounds":
             raise Invalid("federation.mode must be rounds: Flower's strategies are synchronous")
         self._client = client or Client()
         self.session = self._client.session(name)
-        self._version = self._rounds_before = 0
+        self._version = self._rounds_before = self._sampled = 0
         self._names: list[str] = []
 
     def start(
@@ -73,7 +74,9 @@ class Strategy(FedAvg):  # type: ignore[misc]
         return result
 
     def configure_train(self, server_round: int, *rest: Any) -> Iterable[Message]:
-        return super().configure_train(server_round + self._rounds_before, *rest)  # type: ignore[no-any-return]
+        messages = list(super().configure_train(server_round + self._rounds_before, *rest))
+        self._sampled = len(messages)
+        return messages
 
     def configure_evaluate(self, server_round: int, *rest: Any) -> Iterable[Message]:
         return super().configure_evaluate(server_round + self._rounds_before, *rest)  # type: ignore[no-any-return]
@@ -117,7 +120,7 @@ class Strategy(FedAvg):  # type: ignore[misc]
                 client=str(node),
                 base_version=self._version,
                 weight=numbers.pop(self.weighted_by_key),
-                metrics={name: value for name, value in numbers.items() if math.isfinite(value)},
+                metrics=numbers,
             )
         except (Invalid, Conflict) as error:
             log(WARNING, "The reply of node %s is left out: %s", node, error.detail)
@@ -128,6 +131,13 @@ class Strategy(FedAvg):  # type: ignore[misc]
         """Ends the round, unless its quorum has, and returns the status."""
         status = self.session.status()
         if received := status["round"]["received"]:
-            enough = received >= status["round"]["min_clients"]
-            status["version"] = self.session.close_round() if enough else self.session.abandon_round()
+            needed = status["round"]["min_clients"]
+            if status["settings"]["federation"]["min_clients"] is None:
+                needed = min(needed, self._sampled)  # The nodes that Flower chose are the round's cohort.
+            try:
+                status["version"] = (
+                    self.session.close_round() if received >= needed else self.session.abandon_round()
+                )
+            except Conflict:  # Krum and Bulyan cannot work with so few.
+                status["version"] = self.session.abandon_round()
         return status

@@ -85,21 +85,26 @@ class Remote(Generic[Tree]):
         self._layout, self._id = layout, ""
         self._buffers: set[str] = set()
         self._leaves: dict[str, Any] = dict.fromkeys(layout.shapes)
+        self._copies: dict[str, Tensor] = {}  # Of the NumPy leaves, which the caller can edit in place.
+        self._outdated = _adapters.Outdated()
         self._version = self.steps = 0
 
     def parameters(self) -> Tree:
         """The session's present parameters."""
         status = self.session.status()
         _adapters.require_tensors(status, self._layout.shapes)
+        _adapters.require_unfederated(status)
         tree = self._take(self.session.read(list(self._leaves)))
-        self._id, self._buffers = status["id"], {n for n, t in status["tensors"].items() if t["buffer"]}
+        self._id = status["id"]
+        self._buffers = {name for name, info in status["tensors"].items() if info["buffer"] or info["frozen"]}
+        self._outdated.clear()
         return tree
 
     def step(self, gradients: Any, parameters: Tree | None = None, **fields: Any) -> Tree:
         """Applies `gradients` and returns the whole tree. A buffer, or a leaf whose gradient is None, stays.
 
-        Those leaves of `parameters` that are not the ones last returned are stored first. `fields` are those
-        of `Session.step`, such as `metrics`.
+        Those leaves of `parameters` that differ from the ones last returned are stored first. `fields` are
+        those of `Session.step`, such as `metrics`.
         """
         sent = {
             name: as_array(name, leaf)
@@ -107,18 +112,27 @@ class Remote(Generic[Tree]):
             if leaf is not None and name not in self._buffers
         }
         given = {} if parameters is None else self._match(parameters, "parameters")
-        # A NumPy leaf may have been edited in place.
-        edits = {
-            name: leaf
-            for name, leaf in given.items()
-            if leaf is not self._leaves[name] or isinstance(leaf, np.ndarray)
-        }
+        edits = {name: leaf for name, leaf in given.items() if self._is_edited(name, leaf)}
         with _adapters.sole_writer(self.session, self._version, _REMEDY):
+            self._outdated.refuse(edits, self._version)
             reply = self.session.step(
                 sent, parameters=edits, base_version=self._version, session_id=self._id, **fields
             )
-        self._leaves |= edits
+        self._outdated.note_step(self._version, reply, self._leaves)
+        self._keep(edits)
         return self._take(reply)
+
+    def _is_edited(self, name: str, leaf: Any) -> bool:
+        stored = self._copies.get(name, self._leaves[name])
+        return leaf is not stored and not np.array_equal(as_array(name, leaf), stored)
+
+    def _keep(self, leaves: Mapping[str, Any]) -> None:
+        for name, leaf in leaves.items():
+            self._leaves[name] = leaf
+            if isinstance(leaf, np.ndarray):
+                self._copies[name] = leaf.copy()
+            else:
+                self._copies.pop(name, None)
 
     def _match(self, tree: Any, what: str) -> dict[str, Any]:
         try:
@@ -127,7 +141,7 @@ class Remote(Generic[Tree]):
             raise Invalid(f"{what} must have the structure of the session's pytree: {error!s:.300}") from None
 
     def _take(self, reply: Parameters) -> Tree:
-        self._leaves |= self._layout.place(reply)
+        self._keep(self._layout.place(reply))
         self._version, self.steps = reply.version, reply.info["step"]
         tree: Tree = self._layout.structure.unflatten(self._leaves.values())
         return tree
@@ -146,6 +160,9 @@ def remote(
 
     If the name is taken, `if_exists` must say to "resume" or to "replace". Start from `.parameters()`.
     """
+    _adapters.check_arguments(client, settings)
+    if not isinstance(optimizer, Mapping):
+        raise Invalid(f'optimizer is a mapping such as {{"name": "adam"}}, not a {type(optimizer).__name__}')
     layout, connected = _Layout(parameters), client or Client()
     session = connected.session(name)
     if _adapters.resumable(session, if_exists, str(optimizer.get("name"))):

@@ -27,6 +27,10 @@ class Parameters(dict[str, Tensor]):
         parameters.info, parameters.rows = fields, grouped.get("rows", {})
         return parameters
 
+    def __bool__(self) -> bool:
+        """True even with no tensors, since a call that fails raises."""
+        return True
+
     @property
     def version(self) -> int:
         return int(self.info["version"])

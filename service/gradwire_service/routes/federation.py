@@ -11,7 +11,9 @@ from gradwire_workers.contract import VERBS
 class Contributed(replies.Written):
     received: int = Field(description="The contributions to its round, this one included.")
     quorum: int | None = Field(description="How many close the round.")
-    ignored: list[str] = Field([], description="Under privacy: what was sent, and is not used.")
+    ignored: list[str] = Field(
+        [], description="What was sent and is not used: frozen tensors, and more under privacy."
+    )
     parameters: replies.Tensors = Field({}, description="In elastic mode: the client's next parameters.")
 
 

@@ -6,7 +6,7 @@ from pydantic import Field
 from gradwire import codec
 from gradwire_service import bodies, commands, replies, responses
 from gradwire_service.routing import context_of, fleet_of, query_of, route, session_of
-from gradwire_workers.contract import VERBS, Fork, IfExists, Verb
+from gradwire_workers.contract import VERBS, Count, Fork, IfExists, Verb
 from gradwire_workers.schema import Model
 
 _SESSION = "/v1/sessions/{name}"
@@ -19,6 +19,11 @@ class Creating(Model):
     if_exists: IfExists = Field(
         "error", description="When the name is taken: 409, keep that session, or replace it."
     )
+
+
+class Loading(Model):
+    base_version: Count | None = Field(None, description="Load only if the session is at this version.")
+    session_id: str | None = Field(None, max_length=64, description="Load only if the session has this id.")
 
 
 class Deleting(Model):
@@ -103,6 +108,18 @@ async def get_checkpoint(request: Request) -> Response:
 async def restore_checkpoint(request: Request) -> Response:
     """Create a session from a checkpoint"""
     return await commands.run(request, "restore", if_exists=query_of(request, Creating).if_exists)
+
+
+@route("POST", f"{_SESSION}/load", {200: replies.Status}, body=VERBS["load"], query=Loading)
+async def load_checkpoint(request: Request) -> Response:
+    """Load a checkpoint into a session
+
+    Its tensors, state, `optimizer` and `groups` become the next version. The session keeps its id, history,
+    tokens and other settings.
+    """
+    return await commands.run(
+        request, "load", fields=query_of(request, Loading).model_dump(exclude_none=True)
+    )
 
 
 @route("POST", f"{_SESSION}/fork", _CREATED, body=Verb(Fork), query=Creating)

@@ -5,7 +5,7 @@ from typing import Any
 
 from fastapi import Request, Response
 
-from gradwire.errors import Unavailable
+from gradwire.errors import Error, Unavailable
 from gradwire_service import metrics, replies, responses
 from gradwire_service.routing import fleet_of, route
 from gradwire_workers.contract import catalog, schedule_catalog
@@ -36,13 +36,14 @@ async def health(request: Request) -> Response:
 
 @route("GET", "/readyz", {200: replies.Health})
 async def readiness(request: Request) -> Response:
-    """Whether Redis answers and a worker is alive"""
+    """Whether Redis answers, a worker is alive and the background jobs run"""
     try:
         workers = await fleet_of(request).workers()
-    except Unavailable:
-        raise Unavailable(
-            "Redis does not answer"
-        ) from None  # this route needs no key, so it names no address
+    except Error:
+        # This route needs no key, so it names no address.
+        raise Unavailable("Redis does not answer, or refuses this server") from None
+    if failing := fleet_of(request).failing_jobs():
+        raise Unavailable(f"the {failing[0]} job is failing; the server's log has the cause")
     if not workers:
         raise Unavailable("no worker is alive; start one with `gradwire worker`")
     return responses.json({"status": "ready"})

@@ -3,14 +3,12 @@
 Mail is kept out of Redis's file and replicas, and may be lost: the sender repeats it until it is answered.
 """
 
-import asyncio
 import logging
 from collections.abc import Callable
 from typing import Any
 
 import msgspec
 
-from gradwire.errors import Unavailable
 from gradwire_workers.session.command import Command
 from gradwire_workers.store import keys
 from gradwire_workers.store.blobs import Blob
@@ -75,21 +73,25 @@ async def send(link: Link, process_id: str, mail: Mail) -> None:
     await link.read(prefix, _SEND(prefix, msgspec.msgpack.encode(mail)))
 
 
-async def listen(link: Link, process_id: str, deliver: Callable[[Mail], None]) -> None:
-    prefix = keys.process(process_id)
-    done: list[bytes] = []
-    # Always from the start, removing what was read: after a failover, ids need not follow the last one seen.
-    read = (b"XREAD", b"COUNT", 256, b"BLOCK", 1000, b"STREAMS", prefix + keys.MAILBOX, b"0")
-    while True:
-        try:
-            streams = (await link.listen(prefix, *([_REMOVE(prefix, *done)] if done else []), read))[-1]
-        except Unavailable:
-            await asyncio.sleep(0.1)
-            continue
+class Reader:
+    """Reads one process's Stream."""
+
+    def __init__(self, link: Link, process_id: str, deliver: Callable[[Mail], None]) -> None:
+        self._link = link
+        self._prefix = keys.process(process_id)
+        self._deliver = deliver
+        self._delivered: list[bytes] = []
+
+    async def deliver_next(self) -> None:
+        """Waits up to a second for mail, and delivers it."""
+        # Always from the start, removing what was read: after a failover, ids need not follow the last one.
+        calls = [_REMOVE(self._prefix, *self._delivered)] if self._delivered else []
+        calls.append((b"XREAD", b"COUNT", 256, b"BLOCK", 1000, b"STREAMS", self._prefix + keys.MAILBOX, b"0"))
+        streams = (await self._link.listen(self._prefix, *calls))[-1]
         entries = streams[0][1] if streams else []
-        done = [entry_id for entry_id, _ in entries]
-        for _, (_, packed) in entries:
+        self._delivered = [entry_id for entry_id, _ in entries]
+        for _, fields in entries:
             try:
-                deliver(_decode(packed))
+                self._deliver(_decode(fields[1]))
             except msgspec.DecodeError:
                 _log.error("mail could not be read; do all processes run the same version of gradwire?")

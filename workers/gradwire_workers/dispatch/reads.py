@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 
-from gradwire.errors import NotFound, Unavailable
+from gradwire.errors import Error, NotFound
 from gradwire_workers.batcher import Batcher
 from gradwire_workers.dispatch import Dispatcher
 from gradwire_workers.schema import quoted
@@ -110,7 +110,7 @@ class Reads:
                 watch.look_now.clear()
                 # Only what was seen before this look, since a later waiter may have seen something newer.
                 earlier = set(watch.waiters)
-                with suppress(Unavailable):
+                with suppress(Error):  # The waiters meet a lasting one themselves, with their next request.
                     found = await index.version(self._link, name)
                     for seen in earlier - {found}:
                         watch.wake(seen, found)

@@ -95,7 +95,11 @@ class Engine:
 
         async def look(name: str) -> None:
             if (resident := self._cache.residents.get(name)) and not self._turns.busy(name):
-                ours, (_, head) = resident.head, await journal.identify(self._link, name)
+                ours = resident.head
+                try:
+                    _, head = await journal.identify(self._link, name)
+                except Damaged:
+                    head = ""
                 same = self._cache.residents.get(name) is resident and resident.head == ours
                 if same and head != ours and not self._turns.busy(name):
                     self._cache.drop(name)
@@ -180,7 +184,7 @@ class Engine:
     ) -> Reply:
         if command.sequence < receipt.sequence:
             raise Conflict(f"this Idempotency-Key has moved on to sequence {receipt.sequence}")
-        if digest != receipt.digest:
+        if digest != receipt.digest or receipt.if_exists not in (None, command.if_exists):
             raise KeyReused("this Idempotency-Key was used with another request; give each write its own")
         if receipt.outcome.get("replaced") and not verbs.VERBS[command.verb].creates:
             raise Conflict(f"this write was applied, and session {quoted(command.session)} was then replaced")

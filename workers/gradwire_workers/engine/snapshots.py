@@ -9,7 +9,6 @@ from gradwire_workers.engine.cache import Cache
 from gradwire_workers.engine.compute import Compute
 from gradwire_workers.engine.resident import Resident
 from gradwire_workers.engine.turns import Turns
-from gradwire_workers.session import verbs
 from gradwire_workers.session.entry import Entry, snapshot
 from gradwire_workers.store import journal
 from gradwire_workers.store.blobs import Payload
@@ -29,13 +28,13 @@ class Snapshots:
         self._copies = {True: asyncio.Semaphore(2), False: asyncio.Semaphore(32)}
 
     def request(self, name: str, resident: Resident) -> None:
-        if not resident.snapshot_queued and resident.log_bytes and verbs.can_snapshot(resident.session):
+        if not resident.snapshot_queued and resident.log_bytes:
             resident.snapshot_queued = True
             self.tasks.start(self._in_turn(name, resident, resident.log_bytes))
 
     async def take(self, name: str, resident: Resident) -> None:
         """Copies the session, whose turn the caller holds, and starts `resident.installing`."""
-        if resident.installing or not resident.log_bytes or not verbs.can_snapshot(resident.session):
+        if resident.installing or not resident.log_bytes:
             return
         entry, body = await self._compute.call(
             resident.footprint, snapshot, resident.session, resident.arrays

@@ -134,7 +134,7 @@ class Writer:
             entry=entry,
             fields=fields if resident.position else {**fields, "id": session.id, "owner": self._owner},
             key=command.key,
-            receipt=Receipt(command.sequence, digest, now, decision.status, outcome),
+            receipt=Receipt(command.sequence, digest, now, decision.status, outcome, command.if_exists),
             forget=resident.expired_receipts(now, command.key),
             history=None if history is None else {"version": session.version, "time": now, **history},
         )

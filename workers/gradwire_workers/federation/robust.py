@@ -44,13 +44,19 @@ def combine(
         block = xp.ascontiguousarray(xp.stack([array[part] for array in arrays]).T)
         block.sort(axis=1)
         if aggregator.trim is not None:
-            return _middle(block, int(aggregator.trim * n))
+            return _middle(block, _trimmed(aggregator.trim, n))
         median = _middle(block, (n - 1) // 2)
         if aggregator.attackers is None:
             return median
         return _nearest(xp, block, median, n - 2 * aggregator.attackers)
 
     return values
+
+
+def _trimmed(trim: float, n: int) -> int:
+    """How many values to drop at each end. Rounding down must not leave a small round unprotected."""
+    least = 1 if trim and n >= 3 else 0
+    return max(least, int(trim * n))
 
 
 def _middle(block: Array, cut: int) -> Array:

@@ -1,5 +1,6 @@
 """The `federation` settings, as users write them."""
 
+from collections.abc import Collection
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
@@ -23,7 +24,7 @@ _AGGREGATORS: dict[str, dict[str, Any]] = {
 }
 _GATHERING: dict[str, Any] = {
     "quorum": None,
-    "min_clients": 1,
+    "min_clients": None,
     "deadline_s": None,
     "aggregator": {},
     "privacy": None,
@@ -90,7 +91,11 @@ class Federation(Model):
 
     mode: Literal["rounds", "buffered", "async", "elastic"] = "rounds"
     quorum: Clients | None = Field(None, description="The number of contributions that closes a round.")
-    min_clients: Clients | None = Field(None, description="The fewest with which the deadline closes it.")
+    min_clients: Clients | None = Field(
+        None,
+        description="The fewest distinct clients with which the deadline closes it. By default 2; under a "
+        "robust aggregator, more than half the quorum and at least 3.",
+    )
     deadline_s: Annotated[float, Field(gt=0, le=1e9)] | None = Field(
         None, description="Counted from a round's first contribution."
     )
@@ -127,14 +132,24 @@ class Federation(Model):
     def damping(self, staleness: int) -> float:
         return float((1 + staleness) ** -(self.staleness_exponent or 0.0))
 
-    def merged(self, changes: Self) -> Self:
-        """These settings with those that `changes` gives. Of another mode's, only what applies is kept."""
+    def at_default(self) -> list[str]:
+        """The settings whose values are their mode's defaults."""
+        defaults = _MODES[self.mode]
+        return [name for name in defaults if getattr(self, name) == defaults[name]]
+
+    def merged(self, changes: Self, defaulted: Collection[str]) -> Self:
+        """These settings with those that `changes` gives.
+
+        A new mode keeps only the settings that it takes and that the user chose: not those in `defaulted`.
+        """
         given = {name: getattr(changes, name) for name in changes.model_fields_set}
-        if self.privacy and (private := given.get("privacy")):
-            given["privacy"] = self.privacy.model_copy(update=private.model_dump(exclude_unset=True))
+        if self.privacy and changes.privacy:
+            given["privacy"] = self.privacy.model_copy(update=changes.privacy.model_dump(exclude_unset=True))
         mode = given.get("mode", self.mode)
+        if mode == self.mode:
+            return self.model_copy(update=given)
         dropped = _MODES[self.mode].keys() - _MODES[mode].keys() - {"privacy"}
-        return self.model_copy(update=dict.fromkeys(dropped) | given)
+        return self.model_copy(update=dict.fromkeys([*dropped, *defaulted]) | given)
 
     def resolved(self) -> Self:
         """These settings with their mode's defaults, if they fit together."""

@@ -46,6 +46,12 @@ class Term:
             )
             return math.sqrt(sum(squares))
 
+    def largest(self) -> float:
+        """The largest magnitude of an element."""
+        found = [0.0]
+        pieces.each(self.backend, self.value.size, lambda part: found.append(float(abs(self(part)).max())))
+        return max(found)
+
     def add_to(self, total: Array, factor: float) -> None:
         def add_scaled(part: slice) -> None:
             self.backend.accumulate(total[part], self(part), None, factor)

@@ -37,8 +37,8 @@ class Schedule(Named):
             return self.warmup_start + (factor - self.warmup_start) * (k / self.warmup_steps)
         return factor
 
-    def observe(self, memory: Mapping[str, float], metrics: Mapping[str, float]) -> dict[str, float]:
-        """The schedule's memory once `metrics` were posted."""
+    def observe(self, memory: Mapping[str, float], metrics: Mapping[str, float | None]) -> dict[str, float]:
+        """The schedule's memory once `metrics` were posted. None stands for a value that was not finite."""
         return dict(memory)
 
     def adjust(self, rule: Rule, k: int) -> Rule:

@@ -275,12 +275,13 @@ class Plateau(Schedule):
         margin = self.threshold * best if self.threshold_mode == "rel" else self.threshold
         return value < best - margin if self.mode == "min" else value > best + margin
 
-    def observe(self, memory: Mapping[str, float], metrics: Mapping[str, float]) -> dict[str, float]:
-        if (value := metrics.get(self.metric)) is None:
+    def observe(self, memory: Mapping[str, float], metrics: Mapping[str, float | None]) -> dict[str, float]:
+        if self.metric not in metrics:
             return dict(memory)
+        value = metrics[self.metric]
         after = {"reductions": 0.0, "stalled": 0.0, "cooling": 0.0, **memory}
         after["stalled"] += 1
-        if math.isfinite(value) and ("best" not in after or self._improves(value, after["best"])):
+        if value is not None and ("best" not in after or self._improves(value, after["best"])):
             after.update(best=float(value), stalled=0.0)
         if after["cooling"]:
             after.update(cooling=after["cooling"] - 1, stalled=0.0)

@@ -1,6 +1,7 @@
 """From contributions to an ordinary step. The log holds that step, so replay needs no aggregator or noise."""
 
 import math
+import statistics
 from collections.abc import Collection, Sequence
 
 from msgspec.structs import replace
@@ -9,13 +10,15 @@ from gradwire.dtypes import is_float
 from gradwire_workers.backends import Array, Backend
 from gradwire_workers.federation import pieces, privacy, robust
 from gradwire_workers.federation.settings import Aggregator
-from gradwire_workers.federation.sums import shares
+from gradwire_workers.federation.sums import Term, shares
 from gradwire_workers.session import parameters, requests
 from gradwire_workers.session.arrays import Arrays, Inputs, Layouts, state_name
 from gradwire_workers.session.decision import Decision
 from gradwire_workers.session.effects import Assign
 from gradwire_workers.session.state import Participant, Session
 from gradwire_workers.session.step import plan
+
+_MEDIAN = Aggregator(name="median")
 
 
 def allocate(session: Session, backend: Backend, names: Collection[str], *, pulls: bool = False) -> Inputs:
@@ -32,7 +35,8 @@ def allocate(session: Session, backend: Backend, names: Collection[str], *, pull
 def step(session: Session, derived: Inputs, participants: Sequence[Participant]) -> Decision:
     """The step that applies `derived`, with its participants in the history and its privacy counted."""
     parameters.require_finite(session, derived, "parameters")
-    decision = plan(session, derived, requests.Step.model_construct(metrics=_metrics(participants)))
+    metrics = _metrics(participants, session.federation().robust)
+    decision = plan(session, derived, requests.Step.model_construct(metrics=metrics))
     decision.derived = derived
     if derived["parameters"]:
         decision.effects.insert(0, Assign("parameters"))
@@ -43,32 +47,50 @@ def step(session: Session, derived: Inputs, participants: Sequence[Participant])
     )
     if not private:
         decision.note(weights=[p.weight for p in participants])
+    if left_out := _left_out(participants):
+        decision.note(left_out=left_out)
     return decision
+
+
+def _left_out(participants: Sequence[Participant]) -> dict[str, list[str]]:
+    by_client: dict[str, set[str]] = {}
+    for participant in participants:
+        by_client.setdefault(participant.client, set()).update(participant.left_out)
+    return {client: sorted(names) for client, names in by_client.items() if names}
 
 
 def of_round(session: Session, arrays: Arrays) -> Decision:
-    """The step that the open round comes to."""
-    federation, backend = session.federation(), arrays.backend
-    participants = list(session.participants.values())
-    derived = allocate(session, backend, session.round_names)
-    floats = [name for name in session.round_names if is_float(session.tensors[name].dtype)]
-    chosen = participants
+    """The step that the open round comes to. A tensor that a client left out counts as unchanged by it."""
+    federation = session.federation()
+    derived = allocate(session, arrays.backend, session.round_names)
+    selected = None
     if federation.robust and federation.aggregator:
-        chosen, values = _robust(session, arrays, federation.aggregator, floats)
+        selected = _fill_robustly(session, arrays, federation.aggregator, derived)
     else:
-        values = {name: _mean(session, backend, arrays["round"][name]) for name in floats}
-    width = len(chosen) if federation.robust else 1
-    for name in session.round_names:
-        if name not in values:
-            backend.download([arrays["round"][name]], [derived["parameters"][name]])
-        elif session.tensors[name].buffer:
-            pieces.fill(backend, derived["parameters"][name], values[name], 1.0, width)
-        else:
-            pieces.fill(backend, derived["gradients"][name], values[name], -1.0, width)
-    decision = step(session, derived, participants)
+        _fill_with_means(session, arrays, derived)
+    decision = step(session, derived, list(session.participants.values()))
     if federation.aggregator and federation.aggregator.attackers is not None:
-        decision.note(selected=[p.client for p in chosen])
+        decision.note(selected=selected)
     return decision
+
+
+def _fill_with_means(session: Session, arrays: Arrays, derived: Inputs) -> None:
+    backend = arrays.backend
+    absent: dict[str, float] = {}  # For each tensor, the weight of those who left it out.
+    for participant in session.participants.values():
+        for name in participant.left_out:
+            absent[name] = absent.get(name, 0.0) + participant.weight / session.round.unit
+    for name, out in derived["gradients"].items():
+        pieces.fill(backend, out, _mean(session, backend, arrays["round"][name]), -1.0)
+    for name, out in derived["parameters"].items():
+        total = arrays["round"][name]
+        stored = arrays["parameters"][name].reshape(-1)
+        if not is_float(out.dtype):
+            backend.download([backend.xp.maximum(total, stored) if name in absent else total], [out])
+            continue
+        if name in absent:
+            total = total + Term(backend, stored)(slice(None), absent[name])
+        pieces.fill(backend, out, _mean(session, backend, total))
 
 
 def _mean(session: Session, backend: Backend, total: Array) -> pieces.Values:
@@ -85,32 +107,56 @@ def _mean(session: Session, backend: Backend, total: Array) -> pieces.Values:
     return noised
 
 
-def _robust(
-    session: Session, arrays: Arrays, aggregator: Aggregator, names: list[str]
-) -> tuple[list[Participant], dict[str, pieces.Values]]:
-    # In order of name, so that the order of arrival breaks no tie.
-    clients, backend = sorted(session.participants), arrays.backend
+def _fill_robustly(session: Session, arrays: Arrays, aggregator: Aggregator, derived: Inputs) -> list[str]:
+    """Returns the clients whose optimized tensors count. Buffers have no say in that choice."""
+    backend = arrays.backend
+    clients = sorted(session.participants)  # By name, so that the order of arrival breaks no tie.
     slots = {client: str(slot) for slot, client in enumerate(session.participants)}
-    held = {name: [arrays["held"][state_name(slots[c], name)] for c in clients] for name in names}
-    selected = robust.select(backend, aggregator, held.values(), len(clients))
-    chosen = [session.participants[clients[i]] for i in selected]
-    weights = [participant.weight for participant in chosen]
-    return chosen, {
-        name: robust.combine(backend, aggregator, [held[name][i] for i in selected], weights)
-        for name in names
-    }
+
+    def held(name: str) -> list[Array]:
+        unchanged = arrays["parameters"][name].reshape(-1)
+        if not session.tensors[name].buffer:
+            unchanged = backend.xp.broadcast_to(backend.xp.zeros(1, unchanged.dtype), unchanged.shape)
+        return [arrays["held"].get(state_name(slots[client], name), unchanged) for client in clients]
+
+    deltas = {name: held(name) for name in derived["gradients"]}
+    selected = robust.select(backend, aggregator, deltas.values(), len(clients))
+    weights = [session.participants[clients[i]].weight for i in selected]
+    for name, out in derived["gradients"].items():
+        values = robust.combine(backend, aggregator, [deltas[name][i] for i in selected], weights)
+        pieces.fill(backend, out, values, -1.0, len(selected))
+    # A client with good weights may still have bad buffers, so those are judged over all the clients.
+    for_buffers = aggregator if aggregator.attackers is None else _MEDIAN
+    for name, out in derived["parameters"].items():
+        if is_float(out.dtype):
+            pieces.fill(backend, out, robust.combine(backend, for_buffers, held(name), []), 1.0, len(clients))
+        else:
+            in_order = backend.xp.sort(backend.xp.stack(held(name)), axis=0)
+            backend.download([in_order[len(clients) // 2]], [out])
+    return [clients[i] for i in selected]
 
 
-def _metrics(participants: Sequence[Participant]) -> dict[str, float]:
-    """The weighted mean of each metric, over those who reported it."""
-    reports: dict[str, list[tuple[float, float]]] = {}
+def _metrics(participants: Sequence[Participant], robustly: bool) -> dict[str, float | None]:
+    """Each metric's weighted mean, or its median, over those who reported a finite value."""
+    values: dict[str, list[float]] = {}
+    weights: dict[str, list[float]] = {}
+    combined: dict[str, float | None] = {}
     for participant in participants:
         for name, value in participant.metrics.items():
-            reports.setdefault(name, []).append((participant.weight, value))
-    means = {}
-    for name, pairs in reports.items():
-        weights, values = map(list, zip(*pairs, strict=True))
-        # Halved and bounded, since rounding can carry a mean of the largest floats past them.
-        half = math.fsum(share * value / 2 for share, value in zip(shares(weights), values, strict=True))
-        means[name] = min(max(2 * half, min(values)), max(values))
-    return means
+            combined[name] = None
+            if value is not None:
+                values.setdefault(name, []).append(value)
+                weights.setdefault(name, []).append(participant.weight)
+    for name, reported in values.items():
+        if robustly:
+            middle = [statistics.median_low(reported), statistics.median_high(reported)]
+            combined[name] = _weighted_mean(middle, [1.0, 1.0])
+        else:
+            combined[name] = _weighted_mean(reported, weights[name])
+    return combined
+
+
+def _weighted_mean(values: list[float], weights: list[float]) -> float:
+    # Halved and bounded, since rounding can carry a mean of the largest floats past them.
+    half = math.fsum(share * value / 2 for share, value in zip(shares(weights), values, strict=True))
+    return min(max(2 * half, min(values)), max(values))

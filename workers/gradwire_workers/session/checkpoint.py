@@ -7,15 +7,15 @@ from msgspec.structs import replace
 from pydantic import Field, model_validator
 
 from gradwire.dtypes import BY_NAME, FLOATS, is_float
-from gradwire.errors import Invalid
+from gradwire.errors import Conflict, Invalid
 from gradwire_workers.rules import Progress
 from gradwire_workers.schema import Count, Model, NonNegative, quoted
-from gradwire_workers.session import checks, lifecycle, parameters
+from gradwire_workers.session import checks, lifecycle, origin, parameters, requests
 from gradwire_workers.session.command import Reply
 from gradwire_workers.session.decision import Decision, Request
-from gradwire_workers.session.effects import Assign
+from gradwire_workers.session.effects import Assign, Clear
 from gradwire_workers.session.policy import Policy
-from gradwire_workers.session.settings import Changes, Settings
+from gradwire_workers.session.settings import Changes, StoredSettings
 from gradwire_workers.session.state import FORMAT, Round, Session
 
 
@@ -32,8 +32,8 @@ class Released(Model):
 class Checkpoint(Model):
     """The metadata of a checkpoint. Untagged tensors are the parameters, and `@state/SLOT/NAME` the state."""
 
-    format: Literal[1]
-    settings: Settings
+    format: Literal[1, 2]
+    settings: StoredSettings
     version: Count = 0
     step: Count = 0
     dtypes: dict[str, Literal["float16", "bfloat16"]] = Field(
@@ -53,6 +53,13 @@ class Checkpoint(Model):
         if isinstance(given["format"], int) and given["format"] > FORMAT:
             raise ValueError(f"this checkpoint has format {given['format']}, which needs a newer gradwire")
         return given
+
+
+class Load(Checkpoint):
+    """A checkpoint, and what the session that takes it must be."""
+
+    base_version: requests.BaseVersion = None
+    session_id: requests.SessionId = None
 
 
 def export(session: Session, request: Request[Any], _: dict[str, Any]) -> Reply:
@@ -76,23 +83,56 @@ def export(session: Session, request: Request[Any], _: dict[str, Any]) -> Reply:
 
 
 def restore(existing: Session | None, request: Request[Checkpoint]) -> Decision:
+    """Makes a new session from a checkpoint."""
+    file = request.fields
+    session = _filled(lifecycle.begin(Policy(file.settings), request.now), request)
+    session = replace(session, version=file.version, round=Round(file.rounds + 1))
+    decision = Decision(session, [Assign("parameters"), Assign("state")], status=201, history={})
+    if file.changes:
+        _fork(decision, request, session.policy.changed(file.changes, new_rule=True))
+    decision.session = _checked(decision.session, request)
+    return lifecycle.settle_name(existing, request, decision, decision.session.policy.settings)
+
+
+def load(session: Session, request: Request[Load]) -> Decision:
+    """Puts a checkpoint's tensors, state and optimizer into a session, as its next version."""
+    file = request.fields
+    checks.require_same(session, file.session_id)
+    checks.staleness(session, file.base_version, 0)
+    if session.policy.settings.federation:
+        raise Conflict("a federated session cannot load a checkpoint; restore it as a new session")
+    if file.changes:
+        raise Invalid("changes are for a checkpoint that makes a new session")
+    optimizer = {"optimizer": file.settings.optimizer, "groups": file.settings.groups}
+    policy = Policy(session.policy.settings.model_copy(update=optimizer))
+    emptied = replace(session, settings=policy.text, tensors={}, version=session.version + 1)
+    loaded = _checked(_filled(emptied, request), request)
+    return Decision(loaded, [Clear(), Assign("parameters"), Assign("state")], history={"step": loaded.step})
+
+
+def _checked(session: Session, request: Request[Any]) -> Session:
+    session = parameters.accept(session, request, add=False)
+    parameters.require_finite(session, request.inputs, "state")
+    return session
+
+
+def _filled(empty: Session, request: Request[Any]) -> Session:
+    """A session that has no tensors, with the checkpoint's tensors and progress."""
     file, given, state = request.fields, request.inputs["parameters"], request.inputs["state"]
     dtypes = {name: tensor.dtype for name, tensor in given.items()}
     for name, dtype in file.dtypes.items():
         if dtypes.get(name, BY_NAME["bool"]) != FLOATS["F32"]:
             raise Invalid(f"dtypes names {quoted(name)}, which is not a float32 tensor of the file")
         dtypes[name] = BY_NAME[dtype]
-    session = parameters.declare(lifecycle.begin(Policy(file.settings), request.now), request, dtypes)
+    session = parameters.declare(empty, request, dtypes)
     for name in file.progress:
         session.info("progress", name)
     progress = {name: Progress(p.steps, tuple(p.memory.items())) for name, p in file.progress.items()}
-    session = replace(
-        session, version=file.version, step=file.step, progress=progress, schedule_memory=file.schedule_memory
-    )
-    spent: Counter[str] = Counter()
+    session = replace(session, step=file.step, progress=progress, schedule_memory=file.schedule_memory)
+    spent = Counter(session.spent)
     for released in file.privacy_spent:
         spent[repr(released.noise_multiplier)] += released.rounds
-    session = replace(session, spent=dict(spent), round=Round(file.rounds + 1))
+    session = replace(session, spent=dict(spent))
     for key, tensor in state.items():
         slot, _, name = key.partition("/")
         info = session.info("state", name)
@@ -101,18 +141,12 @@ def restore(existing: Session | None, request: Request[Checkpoint]) -> Decision:
         # A slot that the rule lacks now may have come with one step's overrides, such as momentum.
         known = session.policy.rules[info.group].slots(info.shape).get(slot)
         checks.fit_shape(request.inputs, "state", key, known.shape if known else info.shape)
-
-    decision = Decision(session, [Assign("parameters"), Assign("state")], status=201, history={})
-    if file.changes:
-        _fork(decision, request, session.policy.changed(file.changes, new_rule=True))
-    decision.session = parameters.accept(decision.session, request, add=False)
-    parameters.require_finite(decision.session, request.inputs, "state")
-    return lifecycle.settle_name(existing, request, decision)
+    return session
 
 
 def _fork(decision: Decision, request: Request[Checkpoint], policy: Policy) -> None:
     session, moved = lifecycle.reconfigured(decision.session, policy)
-    decision.session = replace(session, origin=lifecycle.begin(policy, request.now).origin)
+    decision.session = replace(session, origin=origin.digest(policy))
     if not moved:
         return
     progress = {name: session.progress[name] for name in session.progress.keys() - moved}

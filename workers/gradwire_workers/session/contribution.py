@@ -10,9 +10,10 @@ from msgspec.structs import replace
 from gradwire import codec
 from gradwire.dtypes import Tensor, is_float
 from gradwire.errors import Conflict, Forbidden, Invalid, NotFinite
+from gradwire_workers.federation import privacy
 from gradwire_workers.federation.settings import Federation
 from gradwire_workers.schema import quoted
-from gradwire_workers.session import checks, immediate, parameters, requests, rounds, terms
+from gradwire_workers.session import checks, divergence, immediate, parameters, requests, rounds, terms
 from gradwire_workers.session.arrays import Inputs
 from gradwire_workers.session.command import Command, Reply
 from gradwire_workers.session.decision import Decision, Request
@@ -27,13 +28,23 @@ def decide(session: Session, request: Request[requests.Contribution]) -> Decisio
     staleness = _staleness(session, federation, fields.base_version)
     kind = _kind(inputs, federation, staleness)
     if federation.gathers:
-        rounds.admit(session, client)
+        rounds.admit(session, client, has_token=request.command.client is not None)
     first = not session.tensors
     if first and kind == "parameters":
         if federation.privacy or request.command.client is not None:
             raise Conflict("the session has no parameters yet, and its owner must PUT them first")
         session = parameters.accept(session, request, add=False)
-    names = _check_tensors(session, inputs, fields.block_size)
+        # The model is now this client's own data, with no noise on it.
+        session = replace(session, spent=privacy.spend(session.spent, None))
+    norms = _check_tensors(session, inputs, fields.block_size)
+    sent = [name for field in terms.FIELDS for name in inputs[field]]
+    names = [name for name in sent if not session.tensors[name].frozen]
+    if not names:
+        raise Invalid(
+            "this contribution holds only frozen tensors; the owner can change the `frozen` setting"
+        )
+    if not (first or federation.robust or federation.privacy):
+        divergence.refuse(session, request, client, names, norms)
     participant = Participant(client, fields.weight, staleness, fields.metrics)
     if federation.gathers:
         decision = rounds.join(session, request, participant, names)
@@ -41,6 +52,8 @@ def decide(session: Session, request: Request[requests.Contribution]) -> Decisio
         decision = Decision(session, outcome=immediate.RECEIVED)
     else:
         decision = immediate.apply(session, request, participant, names)
+    if len(names) < len(sent):
+        decision.outcome = decision.outcome | {"ignored": [*decision.outcome.get("ignored", ()), "frozen"]}
     if first:
         decision.effects.insert(0, Assign("parameters"))
         decision.history = {}
@@ -98,8 +111,8 @@ def _kind(inputs: Inputs, federation: Federation, staleness: int) -> str:
     return kinds[0]
 
 
-def _check_tensors(session: Session, inputs: Inputs, block_size: int) -> list[str]:
-    """The names that the contribution holds, once each tensor is known to fit and to be finite."""
+def _check_tensors(session: Session, inputs: Inputs, block_size: int) -> dict[str, float]:
+    """Requires each tensor to fit and to be finite. Returns a bound on the elements of each float one."""
     if unused := inputs["scales"].keys() - inputs["deltas"].keys() - inputs["gradients"].keys():
         raise Invalid(f"scales names {quoted(min(unused))}, which has no delta or gradient")
     if twice := inputs["buffers"].keys() & inputs["parameters"].keys():
@@ -107,9 +120,12 @@ def _check_tensors(session: Session, inputs: Inputs, block_size: int) -> list[st
     for field in terms.FIELDS:
         for name in inputs[field]:
             _check_tensor(session, inputs, field, name, block_size)
-    for field in (*terms.FIELDS, "scales"):
-        parameters.require_finite(session, inputs, field)
-    return [name for field in terms.FIELDS for name in inputs[field]]
+    norms: dict[str, float] = {}
+    for field in terms.FIELDS:
+        norms |= parameters.require_finite(session, inputs, field)
+    for name, norm in parameters.require_finite(session, inputs, "scales").items():
+        norms[name] = 128 * norm
+    return norms
 
 
 def _check_tensor(session: Session, inputs: Inputs, field: str, name: str, block_size: int) -> None:

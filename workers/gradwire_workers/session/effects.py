@@ -43,6 +43,15 @@ class Assign(msgspec.Struct, tag="assign", omit_defaults=True):
         return []
 
 
+class Clear(msgspec.Struct, tag="clear"):
+    """Drops all the arrays."""
+
+    def apply(self, session: Session, arrays: Arrays, inputs: Inputs) -> Pending:
+        for field in list(arrays):
+            arrays[field].clear()
+        return []
+
+
 @lru_cache(4096)
 def _slots(rule: str, shape: tuple[int, ...]) -> list[tuple[str, tuple[int, ...], float]]:
     """The start of each slot's name, its shape and its first value."""
@@ -104,4 +113,4 @@ class Step(msgspec.Struct, tag="step", omit_defaults=True):
         return arrays.backend.upload([noise], [gradient.dtype])[0]
 
 
-Effect = Assign | Step | Recall | Accumulate | Hold | KeepPulls | Release
+Effect = Assign | Clear | Step | Recall | Accumulate | Hold | KeepPulls | Release

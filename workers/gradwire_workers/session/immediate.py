@@ -74,7 +74,7 @@ def elastic_reply(session: Session, request: Request[Any], fields: dict[str, Any
     infos = {name: session.tensors[name] for name in given}
     body, views = codec.allocate(fields, {name: (info.dtype, info.shape) for name, info in infos.items()})
     for name, own in given.items():
-        if slot is not None and is_float(own.dtype):
+        if slot is not None and is_float(own.dtype) and not infos[name].frozen:
             own = own.reshape(-1) + request.arrays["held"][state_name(slot, name)].reshape(-1)
         backend.download([own], [views[name]])
     return Reply(200, fields, body)

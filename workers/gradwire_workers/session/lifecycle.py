@@ -1,35 +1,33 @@
 """Creating, describing and reconfiguring a session."""
 
-import json
 import math
 import secrets
 from typing import Any
 
-import xxhash
 from msgspec.structs import replace
 
-from gradwire.errors import AlreadyExists, Invalid
+from gradwire.errors import AlreadyExists, Conflict, Invalid
 from gradwire_workers.rules import Rule
 from gradwire_workers.schema import quoted
-from gradwire_workers.session import parameters, requests, rounds, step
+from gradwire_workers.session import origin, parameters, requests, rounds, step
 from gradwire_workers.session.command import Reply
 from gradwire_workers.session.decision import Decision, Request
 from gradwire_workers.session.effects import Assign
 from gradwire_workers.session.policy import Policy
 from gradwire_workers.session.settings import Changes, Settings
-from gradwire_workers.session.state import Session
+from gradwire_workers.session.state import FORMAT, Session
 
 
 def begin(policy: Policy, now: float) -> Session:
     """An empty session. Its id starts with the time, by which the index knows an abandoned creation."""
     session_id = f"{int(now):09x}{secrets.token_hex(8)}"
-    return Session(
-        session_id, now, policy.text, xxhash.xxh3_128_hexdigest(json.dumps(policy.shown()).encode())
-    )
+    return Session(session_id, now, policy.text, origin.digest(policy), created_in_format=FORMAT)
 
 
-def settle_name(existing: Session | None, request: Request[Any], created: Decision) -> Decision:
-    """`created`, or whatever `if_exists` makes of it when the name is taken."""
+def settle_name(
+    existing: Session | None, request: Request[Any], created: Decision, asked: Settings
+) -> Decision:
+    """`created`, which was made from `asked`, or whatever `if_exists` makes of it when the name is taken."""
     choice, name, new = request.command.if_exists, quoted(request.command.session), created.session
     if existing is None or choice == "replace":
         return created
@@ -39,8 +37,7 @@ def settle_name(existing: Session | None, request: Request[Any], created: Decisi
             "or if_exists=replace to start afresh",
             version=existing.version,
         )
-    theirs, ours = existing.policy.shown(), new.policy.shown()
-    if new.origin != existing.origin and (differing := [key for key in ours if theirs[key] != ours[key]]):
+    if differing := origin.differences(existing, asked):
         raise AlreadyExists(f"session {name} exists with other settings for {', '.join(differing)}")
     for tensor, info in new.tensors.items():
         kept = existing.tensors.get(tensor)
@@ -56,7 +53,7 @@ def create(existing: Session | None, request: Request[Settings]) -> Decision:
     if request.inputs["parameters"]:
         created.session = parameters.accept(created.session, request, add=True)
         created.effects, created.history = [Assign("parameters")], {}
-    return settle_name(existing, request, created)
+    return settle_name(existing, request, created, request.fields)
 
 
 def reconfigured(session: Session, policy: Policy) -> tuple[Session, list[str]]:
@@ -64,7 +61,9 @@ def reconfigured(session: Session, policy: Policy) -> tuple[Session, list[str]]:
     before, after = session.policy, replace(session, settings=policy.text)
     if _watched(policy) != _watched(before):
         after = replace(after, schedule_memory={})
-    if policy.settings.groups or before.settings.groups or _kind(policy.rules[0]) != _kind(before.rules[0]):
+    grouped = policy.settings.groups or before.settings.groups
+    refrozen = policy.settings.frozen != before.settings.frozen
+    if grouped or refrozen or _kind(policy.rules[0]) != _kind(before.rules[0]):
         after = parameters.regroup(after, session.tensors)
     old, new = [*map(_kind, before.rules)], [*map(_kind, policy.rules)]
     return after, [
@@ -92,6 +91,8 @@ def _keeping_state(session: Session, policy: Policy) -> Session:
 
 def configure(session: Session, request: Request[Changes]) -> Decision:
     after = _keeping_state(session, session.policy.changed(request.fields))
+    if session.participants and after.policy.settings.frozen != session.policy.settings.frozen:
+        raise Conflict("the round has contributions; close or abandon it before changing frozen")
     return rounds.reconfigure(session, after, request.now)
 
 
@@ -132,6 +133,7 @@ def status(session: Session, request: Request[Any], fields: dict[str, Any]) -> R
             "dtype": info.dtype.name,
             "shape": info.shape,
             "buffer": info.buffer,
+            "frozen": info.frozen,
             "group": info.group - 1 if info.group else None,
         }
         for name, info in session.tensors.items()
@@ -142,6 +144,8 @@ def status(session: Session, request: Request[Any], fields: dict[str, Any]) -> R
         "revision": session.revision(),
         "settings": session.policy.shown(),
         "tensors": tensors,
-        **rounds.describe(session),
+        **rounds.describe(session, request.command.client),
     }
+    if request.command.client is not None:
+        rounds.hide_others(described, request.command.client)
     return Reply(200, described | fields)

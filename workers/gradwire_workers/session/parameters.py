@@ -46,9 +46,10 @@ def regroup(session: Session, names: Collection[str]) -> Session:
     if tensors:
         policy.require_matches(tensors)
     for name in names:
-        info = tensors[name] = replace(tensors[name], group=policy.group_of(name))
+        info = replace(tensors[name], group=policy.group_of(name), frozen=policy.is_frozen(name))
+        tensors[name] = info
         try:
-            if not info.buffer:
+            if info.optimized:
                 policy.rules[info.group].slots(info.shape)
         except Invalid as error:
             raise Invalid(f"parameters {quoted(name)}: {error.detail}") from None
@@ -77,10 +78,12 @@ def accept(session: Session, request: Request[Any], *, add: bool) -> Session:
     return session
 
 
-def require_finite(session: Session, inputs: Inputs, field: str) -> None:
-    given = inputs[field]
-    arrays = inputs.on_device(field, session)
-    checks.norms(inputs.backend, field, given, {n: a for n, a in arrays.items() if is_float(a.dtype)})
+def require_finite(session: Session, inputs: Inputs, field: str) -> dict[str, float]:
+    """Returns the norm of each float tensor, which the same pass finds."""
+    floats = {
+        name: array for name, array in inputs.on_device(field, session).items() if is_float(array.dtype)
+    }
+    return dict(zip(floats, checks.norms(inputs.backend, field, inputs[field], floats), strict=True))
 
 
 def set_parameters(session: Session, request: Request[requests.SetParameters]) -> Decision:

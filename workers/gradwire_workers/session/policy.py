@@ -9,7 +9,7 @@ from typing import Any
 from gradwire.errors import Invalid
 from gradwire_workers.rules import Rule, resolve, resolve_schedule
 from gradwire_workers.schema import quoted, suggestion, unboxed
-from gradwire_workers.session.settings import Changes, Group, Settings
+from gradwire_workers.session.settings import DEFAULT_BUFFERS, Changes, Group, Settings, StoredSettings
 
 
 class Matcher:
@@ -67,19 +67,30 @@ class Policy:
             self.rules.append(rule)
             self._inherits.append(inherits)
         self.schedule = None if settings.schedule is None else resolve_schedule(settings.schedule)
-        federation = settings.federation.resolved() if settings.federation else None
-        resolved = {"optimizer": base.settings(), "groups": self._groups, "federation": federation}
-        self.settings = settings.model_copy(
-            update={**resolved, "schedule": self.schedule.settings() if self.schedule else None}
-        )
+        self.settings = self._filled(settings)
         self.text = self.settings.model_dump_json()
         self.delay_tolerant = any(rule.delay_tolerant for rule in self.rules)
-        self.is_buffer = matcher_of(tuple(settings.buffers))
+        self.is_buffer = matcher_of(
+            (*settings.buffers, *(DEFAULT_BUFFERS if settings.default_buffers else ()))
+        )
+        self.is_frozen = Matcher(settings.frozen or ())
         self._matchers = [Matcher(group.match) for group in self._groups]
+
+    def _filled(self, given: Settings) -> StoredSettings:
+        filled = dict(given)
+        filled["optimizer"] = self.rules[0].settings()
+        filled["groups"] = self._groups
+        filled["frozen"] = given.frozen or None
+        filled["schedule"] = self.schedule.settings() if self.schedule else None
+        if given.federation:
+            filled["federation"] = given.federation.resolved()
+            left_out = [name for name, value in given.federation if value is None]
+            filled["defaulted"] = sorted({*filled.get("defaulted", ()), *left_out})
+        return StoredSettings.model_construct(**filled)
 
     def shown(self) -> dict[str, Any]:
         """The settings in force, with what each group inherits filled in."""
-        settings = self.settings.model_dump(mode="json")
+        settings = self.settings.model_dump(mode="json", exclude={"defaulted"})
         for group, rule in zip(settings["groups"], self.rules[1:], strict=True):
             group["optimizer"] = rule.settings()
         return settings
@@ -88,6 +99,7 @@ class Policy:
         return next((index for index, matches in enumerate(self._matchers, 1) if matches(name)), 0)
 
     def require_matches(self, names: Collection[str]) -> None:
+        self.is_frozen.require_use(names, "frozen")
         for index, matcher in enumerate(self._matchers):
             matcher.require_use(names, f"groups.{index}.match")
 
@@ -96,8 +108,11 @@ class Policy:
         given = {
             name: getattr(changes, name) for name in changes.model_fields_set & set(Changes.model_fields)
         }
+        if "federation" in given:
+            chosen = changes.federation.model_fields_set if changes.federation else set()
+            given["defaulted"] = [name for name in self.settings.defaulted if name not in chosen]
         if self.settings.federation and changes.federation:
-            given["federation"] = self.settings.federation.merged(changes.federation)
+            given["federation"] = self.settings.federation.merged(changes.federation, self.settings.defaulted)
         base, overrides = self.rules[0], changes.optimizer
         rule = (
             _derive(base, overrides, "optimizer")[0] if new_rule else _override(base, overrides, "optimizer")
@@ -131,4 +146,4 @@ def step_matchers(groups: Sequence[Group], names: Collection[str]) -> list[Match
 
 @lru_cache(4096)
 def policy_of(text: str) -> Policy:
-    return Policy(Settings.model_validate_json(text))
+    return Policy(StoredSettings.model_validate_json(text))

@@ -1,8 +1,9 @@
 """The fields of each request, apart from its tensors."""
 
+import math
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from gradwire_workers.federation.settings import ClientName, Cohort
 from gradwire_workers.schema import Count, Model, unboxed
@@ -13,13 +14,19 @@ def _number(value: Any) -> Any:
     value = unboxed(value)
     if isinstance(value, bool):
         raise ValueError("a metric is a number, not true or false")
-    return value
+    return None if value == "NA" else value  # R writes a missing number so.
 
 
+def _finite_or_none(value: float | None) -> float | None:
+    return value if value is not None and math.isfinite(value) else None
+
+
+_AnyFloat = Annotated[float, Field(allow_inf_nan=True)]
+_Metric = Annotated[_AnyFloat | None, BeforeValidator(_number), AfterValidator(_finite_or_none)]
 Label = Annotated[str, Field(min_length=1, max_length=200)]
 Metrics = Annotated[
-    dict[Label, Annotated[float, BeforeValidator(_number)]],
-    Field(max_length=100, description="Numbers to keep in the history, such as the loss."),
+    dict[Label, _Metric],
+    Field(max_length=100, description="Numbers for the history, such as the loss. NaN and Inf become null."),
 ]
 BaseVersion = Annotated[Count | None, Field(description="The version that the request was computed from.")]
 SessionId = Annotated[str | None, Field(description="The request is stale if the session has another `id`.")]

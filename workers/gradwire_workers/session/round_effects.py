@@ -4,28 +4,13 @@
 contributions, or the pulls that elastic replies were made from, as SLOT/NAME.
 """
 
-from collections.abc import Iterator
-
 import msgspec
 import numpy as np
 
 from gradwire.dtypes import is_float
-from gradwire_workers.federation.sums import Term
 from gradwire_workers.session import terms
 from gradwire_workers.session.arrays import Arrays, Inputs, Pending, state_name
 from gradwire_workers.session.state import Session
-
-
-def _floats(session: Session, arrays: Arrays, inputs: Inputs, block_size: int) -> Iterator[tuple[str, Term]]:
-    """The float terms of a contribution. The others join their maxima on the way."""
-    maxima = arrays["round"]
-    for name, term in terms.of(session, arrays, inputs, block_size, session.round_names):
-        if is_float(session.tensors[name].dtype):
-            yield name, term
-        elif name in maxima:
-            arrays.backend.xp.maximum(maxima[name], term.value, out=maxima[name])
-        else:
-            maxima[name] = term.value.copy()
 
 
 class Accumulate(msgspec.Struct, tag="accumulate"):
@@ -37,14 +22,21 @@ class Accumulate(msgspec.Struct, tag="accumulate"):
     block_size: int
 
     def apply(self, session: Session, arrays: Arrays, inputs: Inputs) -> Pending:
-        sums = arrays["round"]
-        for name, term in _floats(session, arrays, inputs, self.block_size):
-            factor = self.weight * (1.0 if session.tensors[name].buffer else self.damping)
-            if name not in sums:
-                sums[name] = arrays.backend.xp.zeros(term.value.size, np.float64)
-            elif self.shrink != 1:
-                sums[name] *= self.shrink
-            term.add_to(sums[name], factor)
+        sums, xp = arrays["round"], arrays.backend.xp
+        if self.shrink != 1:
+            for name, total in sums.items():
+                if is_float(session.tensors[name].dtype):
+                    total *= self.shrink
+        for name, term in terms.of(session, arrays, inputs, self.block_size, session.round_names):
+            info = session.tensors[name]
+            if is_float(info.dtype):
+                if name not in sums:
+                    sums[name] = xp.zeros(term.value.size, np.float64)
+                term.add_to(sums[name], self.weight * (1.0 if info.buffer else self.damping))
+            elif name in sums:
+                xp.maximum(sums[name], term.value, out=sums[name])
+            else:
+                sums[name] = term.value.copy()
         return []
 
 
@@ -56,10 +48,13 @@ class Hold(msgspec.Struct, tag="hold"):
     block_size: int
 
     def apply(self, session: Session, arrays: Arrays, inputs: Inputs) -> Pending:
-        for name, term in _floats(session, arrays, inputs, self.block_size):
+        for name, term in terms.of(session, arrays, inputs, self.block_size, session.round_names):
             info = session.tensors[name]
-            held = arrays.backend.xp.empty(term.value.size, info.master)
-            term.store(held, 1.0 if info.buffer else self.damping)
+            if info.buffer:
+                held = term.value.copy()
+            else:
+                held = arrays.backend.xp.empty(term.value.size, info.master)
+                term.store(held, self.damping)
             arrays["held"][state_name(self.slot, name)] = held
         return []
 

@@ -35,8 +35,27 @@ def _quorum(session: Session) -> int | None:
     return federation.quorum
 
 
-def _min_clients(federation: Federation) -> int:
-    return max(federation.min_clients or 1, federation.least_clients)
+def _min_clients(session: Session) -> int:
+    """How many distinct clients the deadline needs."""
+    federation = session.federation()
+    needed = federation.min_clients
+    if needed is None:
+        quorum = _quorum(session) or MOST_CLIENTS
+        # A round of one would publish that client's update, and a minority could choose a median.
+        safe = max(3, quorum // 2 + 1) if federation.robust else 2
+        needed = min(safe, quorum, len(_cohort(session) or ()) or MOST_CLIENTS)
+    return max(needed, federation.least_clients)
+
+
+def _most_each(session: Session, has_token: bool) -> int | None:
+    """How many contributions one client may have in the round, if there is a limit."""
+    federation, cohort = session.federation(), _cohort(session)
+    if _distinct(federation):
+        return 1
+    if not has_token or federation.quorum is None or (cohort and len(cohort) == 1):
+        return None
+    # A site that filled all but one place could subtract its own updates, and see the other site's.
+    return math.ceil(federation.quorum / 2)
 
 
 def _deadline(session: Session) -> float | None:
@@ -51,7 +70,7 @@ def is_due(session: Session, now: float) -> bool:
         return True
     if deadline is None or now < deadline:
         return False
-    return len({p.client for p in session.participants.values()}) >= _min_clients(session.federation())
+    return len({p.client for p in session.participants.values()}) >= _min_clients(session)
 
 
 def alarm(session: Session, now: float) -> float | None:
@@ -61,13 +80,21 @@ def alarm(session: Session, now: float) -> float | None:
     return now if is_due(session, now) else _deadline(session)
 
 
-def admit(session: Session, client: str) -> None:
+def admit(session: Session, client: str, has_token: bool) -> None:
     cohort = _cohort(session)
     if cohort is not None and client not in cohort:
         raise NotInCohort(f"client {quoted(client)} is not in this round's cohort", version=session.version)
-    if _distinct(session.federation()) and client in session.participants:
+    most = _most_each(session, has_token)
+    if most is None:
+        return
+    if _distinct(session.federation()):
+        own = int(client in session.participants)
+    else:
+        own = sum(participant.client == client for participant in session.participants.values())
+    if own >= most:
+        share = "" if most == 1 else f" {own} times, which is one site's share"
         raise AlreadyContributed(
-            f"client {quoted(client)} has contributed to this round; wait for the next version",
+            f"client {quoted(client)} has contributed to this round{share}; wait for the next version",
             version=session.version,
         )
 
@@ -89,12 +116,9 @@ def join(
         participant = replace(participant, weight=1.0, metrics={})
         names = [name for name in names if not session.tensors[name].buffer]
         damping *= _clipping(session, request, federation.privacy, names)
-    if session.participants:
-        _require_names(names, session.round_names, "the round's other contributions hold")
-        before = session.round
-    else:
-        session = replace(session, round_names=names)
-        before = replace(session.round, opened=request.now)
+    session = _with_names(session, names)
+    participant = replace(participant, left_out=sorted(set(session.round_names).difference(names)))
+    before = session.round if session.participants else replace(session.round, opened=request.now)
     # Weights are counted in a power of two near the largest, which rounds nothing and cannot overflow.
     unit = max(before.unit, math.ldexp(0.5, math.frexp(participant.weight)[1]))
     weight, shrink = participant.weight / unit, before.unit / unit
@@ -111,24 +135,30 @@ def join(
     return decision
 
 
+def _with_names(session: Session, names: list[str]) -> Session:
+    """The session with `names` among its round's. Those who are in already have left the new ones out."""
+    known = set(session.round_names)
+    new = [name for name in names if name not in known]
+    if not new:
+        return session
+    earlier = {key: replace(p, left_out=p.left_out + new) for key, p in session.participants.items()}
+    return replace(session, round_names=session.round_names + new, participants=earlier)
+
+
 def _clipping(
     session: Session, request: Request[requests.Contribution], private: Privacy, names: list[str]
 ) -> float:
     # Which tensors a round moved would otherwise tell of whoever came first.
-    optimized = [name for name, info in session.tensors.items() if not info.buffer]
-    _require_names(names, optimized, "under privacy every contribution holds")
+    if lacking := {name for name, info in session.tensors.items() if info.optimized}.difference(names):
+        raise Invalid(
+            f"this contribution lacks {quoted(min(lacking))}; under privacy each holds every optimized "
+            "tensor, so the owner must list those that are not trained in `frozen`"
+        )
     deltas = terms.of(session, request.arrays, request.inputs, request.fields.block_size, names)
     norm = math.hypot(*sorted(term.norm() for _, term in deltas))
     if not math.isfinite(norm):
         raise NotFinite("this contribution is too large to clip: the square of its norm overflows")
     return private.clip_norm / max(norm, private.clip_norm)
-
-
-def _require_names(names: list[str], expected: list[str], why: str) -> None:
-    if lacking := set(expected) - set(names):
-        raise Invalid(f"this contribution lacks {quoted(min(lacking))}, which {why}")
-    if extra := set(names) - set(expected):
-        raise Invalid(f"this contribution has {quoted(min(extra))}, which is not among the names that {why}")
 
 
 def steer(session: Session, request: Request[requests.Steer]) -> Decision:
@@ -217,8 +247,8 @@ def reconfigure(before: Session, after: Session, now: float) -> Decision:
     return Decision(after, deadline=alarm(after, now))
 
 
-def describe(session: Session) -> dict[str, Any]:
-    """The status's `round` and `privacy`."""
+def describe(session: Session, site: str | None) -> dict[str, Any]:
+    """The status's `round` and `privacy`. `site` is the client whose token asks, if one does."""
     federation = session.policy.settings.federation
     if federation is None or not federation.gathers:
         return {"round": None, "privacy": None}
@@ -227,8 +257,9 @@ def describe(session: Session) -> dict[str, Any]:
         "number": session.round.number,
         "received": len(session.participants),
         "quorum": _quorum(session),
-        "min_clients": _min_clients(federation),
+        "min_clients": _min_clients(session),
         "once_each": _distinct(federation),
+        "most_each": _most_each(session, has_token=site is not None),
         "opened": session.round.opened if clients else None,
         "deadline": _deadline(session),
         "clients": clients,
@@ -242,3 +273,19 @@ def describe(session: Session) -> dict[str, Any]:
     }
     spent = privacy.describe(session.spent, federation.privacy) if federation.privacy else None
     return {"round": described, "privacy": spent}
+
+
+def hide_others(status: dict[str, Any], site: str) -> None:
+    """Takes every other client out of a status. The counts stay."""
+
+    def own(clients: list[str] | None) -> list[str] | None:
+        return None if clients is None else [client for client in clients if client == site]
+
+    if federation := status["settings"]["federation"]:
+        federation["cohort"] = own(federation["cohort"])
+    if open_round := status["round"]:
+        for field in ("clients", "cohort", "missing"):
+            open_round[field] = own(open_round[field])
+        open_round["contributions"] = [each for each in open_round["contributions"] if each["client"] == site]
+        if abandoned := open_round["last_abandoned"]:
+            abandoned["participants"] = own(abandoned["participants"])

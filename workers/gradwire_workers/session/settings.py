@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from gradwire_workers.federation.settings import Federation
 from gradwire_workers.schema import Count, Model, NonNegative, Positive
@@ -11,10 +11,16 @@ Pattern = Annotated[str, Field(min_length=1, max_length=4096)]
 FloatName = Literal["float64", "float32", "float16", "bfloat16"]
 
 # BatchNorm's statistics, as torch, Keras and Flax name them.
-_BUFFERS = [
+BATCH_NORM_BUFFERS = [
     *("*running_mean", "*running_var", "*num_batches_tracked"),
     *("*moving_mean", "*moving_variance", "*moving_mean:0", "*moving_variance:0"),
     *("batch_stats[/.]*", "*[/.]batch_stats[/.]*"),
+]
+# Those, and the statistics of Keras's Normalization layer.
+DEFAULT_BUFFERS = [
+    *BATCH_NORM_BUFFERS,
+    *("*normalization*/mean", "*normalization*/variance"),
+    *("*normalization*/mean:0", "*normalization*/variance:0"),
 ]
 
 
@@ -50,6 +56,9 @@ class Changes(Model):
         examples=[{"name": "adam", "lr": 0.1}],
     )
     groups: list[Group] | None = Field(None, description="The first group that matches a tensor wins.")
+    frozen: list[Pattern] | None = Field(
+        None, description="Tensors that no step or contribution moves. Sites need not send them."
+    )
     schedule: dict[str, Any] | None = Field(None, description="Multiplies each group's rate.")
     clip: Clip | None = None
     noise: Noise | None = None
@@ -63,5 +72,26 @@ class Changes(Model):
 class Settings(Changes):
     """All settings. Only `optimizer.name` is required, and not that in a federated session."""
 
-    buffers: list[Pattern] = Field(_BUFFERS, description="Float tensors that are stored but never optimized.")
+    buffers: list[Pattern] = Field(
+        [], description="Float tensors that are stored but never optimized, beside the default ones."
+    )
+    default_buffers: bool = Field(
+        True, description="Whether the statistics of BatchNorm and of Keras's Normalization are buffers."
+    )
     dtype: FloatName = Field("float64", description="The dtype of tensors first given as JSON.")
+
+
+class StoredSettings(Settings):
+    """The settings as a session or a checkpoint keeps them, with every default filled in."""
+
+    defaulted: list[str] = Field([], description="The `federation` settings that the user did not choose.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_format_1(cls, given: Any) -> Any:
+        """Format 1 stored the whole list of buffers, and did not record which settings were chosen."""
+        if not isinstance(given, dict) or "buffers" not in given or "default_buffers" in given:
+            return given
+        federation = given.get("federation")
+        defaulted = Federation.model_validate(federation).at_default() if federation else []
+        return {**given, "default_buffers": False, "defaulted": defaulted}

@@ -12,7 +12,7 @@ from gradwire_workers.rules import Progress
 from gradwire_workers.schema import quoted, suggestion
 from gradwire_workers.session.policy import Policy, policy_of
 
-FORMAT = 1
+FORMAT = 2
 _TENSOR_OVERHEAD_BYTES = 512
 _KEPT_REPLY_BYTES = 64 << 20
 _MASTERS = BY_CODE | dict.fromkeys(("F16", "BF16"), FLOATS["F32"])
@@ -23,6 +23,11 @@ class TensorInfo(msgspec.Struct, frozen=True, array_like=True, gc=False):
     shape: tuple[int, ...]
     buffer: bool
     group: int  # an index into the policy's rules
+    frozen: bool = False
+
+    @property
+    def optimized(self) -> bool:
+        return not self.buffer and not self.frozen
 
     @property
     def dtype(self) -> DType:
@@ -38,7 +43,8 @@ class Participant(msgspec.Struct, frozen=True, array_like=True, gc=False):
     client: str
     weight: float
     staleness: int
-    metrics: dict[str, float]
+    metrics: dict[str, float | None]
+    left_out: list[str] = []  # the round's tensors that this contribution did not hold
 
 
 class Round(msgspec.Struct, frozen=True):
@@ -63,6 +69,8 @@ class Session(msgspec.Struct, frozen=True):
     created: float = 0.0
     settings: str = ""  # resolved, as JSON
     origin: str = ""  # the settings at creation, which `if_exists=keep` compares
+    created_in_format: int = 1
+    revisions: int = 0  # how often the settings, the tensors' names or the cohort have changed
     version: int = 0
     step: int = 0
     tensors: dict[str, TensorInfo] = {}
@@ -88,10 +96,11 @@ class Session(msgspec.Struct, frozen=True):
         raise Conflict('the session is not federated; give it settings such as {"federation": {"quorum": 2}}')
 
     def revision(self) -> str:
-        """Changes with all that decides whether and how a client contributes, apart from the version."""
-        return xxhash.xxh3_64_hexdigest(
-            msgspec.msgpack.encode((self.id, self.settings, len(self.tensors), self.cohort))
-        )
+        """Changes with all that decides whether and how a client contributes, apart from the version.
+
+        It is made from a count, because a digest of the cohort would let a site test guesses at its names.
+        """
+        return xxhash.xxh3_64_hexdigest(f"{self.id}:{self.revisions}".encode())
 
     def kept_replies(self) -> int:
         """How many elastic replies the session keeps for retries."""
@@ -109,8 +118,9 @@ class Session(msgspec.Struct, frozen=True):
     def footprint(self) -> int:
         """The bytes that a worker needs for this session, once all its state exists."""
         rules, total = self.policy.rules, 0
-        for info in self.tensors.values():
-            slots = {} if info.buffer else rules[info.group].slots(info.shape)
+        for name, info in self.tensors.items():
+            has_state = info.optimized or name in self.progress
+            slots = rules[info.group].slots(info.shape) if has_state else {}
             elements = math.prod(info.shape) + sum(math.prod(slot.shape) for slot in slots.values())
             total += elements * info.master.itemsize + _TENSOR_OVERHEAD_BYTES
             if slots and rules[info.group].delay_tolerant:
@@ -131,5 +141,7 @@ class Session(msgspec.Struct, frozen=True):
         return self._model_bytes(itemsize=8)
 
     def _model_bytes(self, itemsize: int = 0) -> int:
-        sizes = (math.prod(t.shape) * (itemsize or t.master.itemsize) for t in self.tensors.values())
-        return sum(sizes) + len(self.tensors) * _TENSOR_OVERHEAD_BYTES
+        """The bytes of one whole contribution."""
+        moving = [info for info in self.tensors.values() if not info.frozen]
+        sizes = (math.prod(info.shape) * (itemsize or info.master.itemsize) for info in moving)
+        return sum(sizes) + len(moving) * _TENSOR_OVERHEAD_BYTES

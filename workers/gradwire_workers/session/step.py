@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from gradwire import codec
 from gradwire.dtypes import BY_NAME, CODES, is_float
-from gradwire.errors import Invalid
+from gradwire.errors import Invalid, Stale
 from gradwire_workers.rules import Progress, Rule
 from gradwire_workers.schema import quoted
 from gradwire_workers.session import checks, parameters, requests
@@ -30,6 +30,12 @@ def decide(session: Session, request: Request[requests.Step]) -> Decision:
         raise Invalid('gradients is empty; send at least one, as in {"gradients": {"w": [0.5, -1]}}')
     checks.require_no_round(session)
     stale = checks.staleness(session, fields.base_version, session.policy.settings.max_staleness)
+    if inputs["parameters"] and stale:
+        raise Stale(
+            f"this step replaces parameters, which would erase the {stale} version(s) written since its "
+            "base_version; read the parameters again, and make the change to those",
+            version=session.version,
+        )
     if inputs["parameters"]:
         session = parameters.accept(session, request, add=False)
     _check_gradients(session, inputs)
@@ -102,7 +108,7 @@ def plan(session: Session, inputs: Inputs, fields: requests.Step, staleness: int
     return decision
 
 
-def observe(session: Session, metrics: dict[str, float]) -> Session:
+def observe(session: Session, metrics: dict[str, float | None]) -> Session:
     """Shows posted metrics to the schedule."""
     schedule = session.policy.schedule
     if schedule and metrics:
@@ -120,6 +126,10 @@ def _check_gradients(session: Session, inputs: Inputs) -> None:
             raise Invalid(
                 f"gradients {quoted(name)}: that tensor is a buffer, by its dtype or the `buffers` setting, "
                 "and is never optimized; set it through `parameters`"
+            )
+        if info.frozen:
+            raise Invalid(
+                f"gradients {quoted(name)}: that tensor is frozen; take it out of the `frozen` setting"
             )
         if not is_float(gradient.dtype):
             raise Invalid(f"gradients {quoted(name)} has dtype {gradient.dtype}; use a float dtype")

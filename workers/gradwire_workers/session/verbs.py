@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
+from msgspec.structs import replace
+
 from gradwire import codec
 from gradwire.dtypes import Tensor
 from gradwire.errors import Error, Invalid, NotFound, TooLarge
@@ -63,6 +65,7 @@ VERBS = {
         creates=True,
         needs_arrays=False,
     ),
+    "load": Verb(checkpoint.Load, ("parameters", "state"), checkpoint.load, lifecycle.status),
     "configure": Verb(Changes, (), lifecycle.configure, lifecycle.status),
     "set_parameters": Verb(requests.SetParameters, ("parameters",), lifecycle.set_parameters),
     "report": Verb(requests.Report, (), lifecycle.report),
@@ -126,7 +129,18 @@ def decide(
     """All validation and policy of a write. It changes nothing, and raises if the write is refused."""
     request, judge = read_request(command, body, arrays), VERBS[command.verb].decide
     assert judge
-    return request, judge(session, request)
+    decision = judge(session, request)
+    if session and _is_revised(session, decision.session):
+        decision.session = replace(decision.session, revisions=session.revisions + 1)
+    return request, decision
+
+
+def _is_revised(before: Session, after: Session) -> bool:
+    return (
+        after.settings != before.settings
+        or after.tensors is not before.tensors
+        or after.cohort != before.cohort
+    )
 
 
 def answer(session: Session, request: Request[Any], outcome: dict[str, Any]) -> Reply:
@@ -156,8 +170,3 @@ def scoped(command: Command, body: Tensor | None) -> Command:
     if command.verb == "contribute" and command.key and body is not None:
         return contribution.scoped(command, body)
     return command
-
-
-def can_snapshot(session: Session) -> bool:
-    """False while the log holds bodies that a snapshot would only have to copy."""
-    return not (session.participants and session.federation().robust)

@@ -5,18 +5,28 @@ An entry is written before the commit that needs it, and is checked against the 
 """
 
 import asyncio
-import json
 import time
 from typing import Any
 
 import msgspec
 
+from gradwire.errors import Damaged
+from gradwire_workers.schema import quoted
 from gradwire_workers.store import keys
 from gradwire_workers.store.link import Link
 
 _SCAN = 2000
 _SWEEP = 32
 ABANDONED_S = 300  # an entry this old, with no session, is from a creation that will never commit
+
+
+class _Summary(msgspec.Struct):
+    id: str
+    created: float = 0.0
+    optimizer: str = ""
+    parameter_count: int = 0
+    state_bytes: int = 0
+    mode: str | None = None
 
 
 async def add(link: Link, name: str, session_id: str) -> None:
@@ -56,10 +66,16 @@ async def page(link: Link, after: str, search: str, limit: int) -> tuple[list[di
 async def _describe(link: Link, name: str, session_id: str) -> dict[str, Any] | None:
     prefix = keys.session(name)
     call = (b"HMGET", prefix + keys.HEAD, b"id", b"summary", b"version", b"step", b"updated")
-    ((current, summary, version, step, updated),) = await link.commit(prefix, call)
-    if current == session_id.encode():
-        counters = {"version": max(0, int(version)), "step": int(step), "updated": float(updated)}
-        return {"name": name, **json.loads(summary), **counters}
+    try:
+        ((current, summary, version, step, updated),) = await link.commit(prefix, call)
+        if current == session_id.encode():
+            described = msgspec.structs.asdict(msgspec.json.decode(summary, type=_Summary))
+            counters = {"version": max(0, int(version)), "step": int(step), "updated": float(updated)}
+            return {"name": name, **described, **counters}
+    except (Damaged, msgspec.DecodeError, TypeError, ValueError):
+        # It stays in the list, so that its owner can find it and replace it.
+        blank = msgspec.structs.asdict(_Summary(session_id))
+        return {"name": name, **blank, "version": 0, "step": 0, "updated": 0.0, "damaged": True}
     if int(session_id[:9], 16) < time.time() - ABANDONED_S:
         await remove(link, name, session_id)
     return None
@@ -85,12 +101,12 @@ async def history(
     )
     if not exists:
         return None
-    records = [*map(msgspec.msgpack.decode, first)]
+    records = _decode(name, first)
     last = records[limit - 1]["version"] if len(records) > limit else None
     if last is not None:
         # A version's posted metrics are records of their own, and must not be split between pages.
         (rest,) = await link.read(prefix, (b"ZRANGEBYSCORE", key, last, last))
-        records = [r for r in records if r["version"] < last] + [*map(msgspec.msgpack.decode, rest)]
+        records = [r for r in records if r["version"] < last] + _decode(name, rest)
     merged: dict[int, dict[str, Any]] = {}
     for record in sorted(records, key=lambda record: (record["version"], record["time"])):
         earlier = merged.get(record["version"], {})
@@ -99,6 +115,13 @@ async def history(
         if "abandoned" in earlier and "abandoned" in record:  # several rounds can end at one version
             merged[record["version"]]["abandoned"] = earlier["abandoned"] + record["abandoned"]
     return list(merged.values()), last
+
+
+def _decode(name: str, records: list[bytes]) -> list[dict[str, Any]]:
+    try:
+        return [msgspec.msgpack.decode(record, type=dict[str, Any]) for record in records]
+    except msgspec.DecodeError:
+        raise Damaged(f"the history of session {quoted(name)} is damaged in Redis") from None
 
 
 async def add_deadline(link: Link, name: str, at: float) -> None:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from gradwire.errors import Damaged, Error, Unavailable
+from gradwire.errors import Damaged, Error, KeyReused, Unavailable
 from gradwire_workers.schema import quoted
 from gradwire_workers.session.command import Command
 from gradwire_workers.session.entry import Entry
@@ -94,9 +94,14 @@ async def load(link: Link, name: str) -> Stored | None:
         raise HeadMoved
     if not head:
         return None
-    if int(head[b"format"]) > FORMAT:
-        raise Error(f"session {quoted(name)} has format {int(head[b'format'])}, which needs a newer gradwire")
-    position, trimmed = int(head[b"position"]), int(head[b"trimmed"])
+    try:
+        stored_format, position, trimmed = (
+            int(head[field]) for field in (b"format", b"position", b"trimmed")
+        )
+    except (KeyError, ValueError):
+        raise damaged(name, "its head cannot be read") from None
+    if stored_format > FORMAT:
+        raise Error(f"session {quoted(name)} has format {stored_format}, which needs a newer gradwire")
     stored = [head.get(b"snapshot", b""), *log] if trimmed else log
     if len(log) != position - trimmed or stored[-1][:HEAD_LENGTH] != head[b"head"]:
         raise damaged(name, "its log does not reach its head")
@@ -131,7 +136,10 @@ async def confirm(link: Link, name: str, head: str) -> None:
 
 async def commit(link: Link, name: str, write: Write) -> None:
     prefix, payload = keys.session(name), write.payload
-    fields = write.fields | {"format": FORMAT, "trimmed": 0} if write.position == 1 else write.fields
+    # Every write records the format, so that an older release refuses a session that this one has changed.
+    fields = write.fields | {"format": FORMAT}
+    if write.position == 1:
+        fields["trimmed"] = 0
     header = _header(write.head, write.position, payload, write.ticket)
     header["base"], header["fields"] = write.base, [part for item in fields.items() for part in item]
     if write.key:
@@ -162,9 +170,11 @@ async def delete(
 ) -> bool | None:
     """Whether there was such a session; None if `key` has deleted one before. It reads no state."""
     prefix = keys.session(name)
-    calls = [(b"HGET", prefix + keys.HEAD, b"id"), (b"EXISTS", prefix + keys.DELETED + key)]
-    found, repeated = await link.commit(prefix, *calls)
-    if repeated:
+    calls = [(b"HGET", prefix + keys.HEAD, b"id"), (b"GET", prefix + keys.DELETED + key)]
+    found, deleted_id = await link.commit(prefix, *calls)
+    if deleted_id:
+        if session_id not in (None, deleted_id.decode()):
+            raise KeyReused("this Idempotency-Key deleted a session with another id; give each write its own")
         return None
     if found is None or session_id not in (None, found.decode()):
         return False

@@ -1,6 +1,5 @@
 """Every Redis key. Those of one session share a hash tag, and so a Cluster slot."""
 
-from functools import lru_cache
 from urllib.parse import quote
 
 # What follows a session's prefix. The Lua scripts get these as constants of the same names.
@@ -24,7 +23,6 @@ MAILBOX = "mailbox"  # after a process's prefix; stream of commands and replies
 PARCEL = "parcel:"  # after a process's prefix, + an id; no key, but a channel for large replies
 
 
-@lru_cache(4096)
 def session(name: str) -> str:
     return f"gw:{{s:{quote(name, safe='')}}}:"
 

@@ -11,7 +11,7 @@ from redis import exceptions as errors
 from redis.crc import key_slot
 
 from gradwire.errors import NoRoom, Unavailable
-from gradwire_workers.store import keys
+from gradwire_workers.store import failures, keys
 from gradwire_workers.store.address import Address, Endpoint
 from gradwire_workers.store.node import Node, Quorum, Subscription
 from gradwire_workers.store.script import Call
@@ -21,7 +21,6 @@ T = TypeVar("T")
 _PATIENCE_S = 5.0
 _DISCOVERY_S = 2.0
 _FULL = "Redis is at its maxmemory; delete sessions, or give it more memory"
-_FAILURES = (errors.RedisError, OSError)
 
 
 class Link:
@@ -66,9 +65,9 @@ class Link:
                 yield subscription
         except errors.OutOfMemoryError:
             raise NoRoom(_FULL) from None
-        except _FAILURES as error:
+        except failures.ANY as error:
             self._stale = True
-            raise self._unavailable(error) from None
+            raise failures.permanent(error, self.address.shown) or self._unavailable(error) from None
 
     async def has_room(self, prefix: str, spend_bytes: int, keep_bytes: int) -> bool:
         async def ask(node: Node) -> list[bool]:
@@ -112,9 +111,11 @@ class Link:
                 replies = await attempt(node)
                 _raise_first(replies)
                 return replies
-            except _FAILURES as error:
+            except failures.ANY as error:
                 if isinstance(error, errors.OutOfMemoryError) and not in_doubt:
                     raise NoRoom(_FULL) from None
+                if refusal := failures.permanent(error, self.address.shown):
+                    raise refusal from None
                 if time.monotonic() + pause_s > give_up:
                     self._stale = True
                     raise self._unavailable(error) from None
@@ -140,7 +141,7 @@ class Link:
 
     @staticmethod
     async def _quietly(work: Awaitable[None]) -> None:
-        with contextlib.suppress(*_FAILURES):  # the next attempt meets the same failure, and handles it
+        with contextlib.suppress(*failures.ANY):  # the next attempt meets the same failure, and handles it
             await work
 
     def _node(self, endpoint: Endpoint) -> Node:
@@ -163,7 +164,7 @@ class Link:
                     try:
                         layout = await answer
                         break
-                    except _FAILURES:
+                    except failures.ANY:
                         if not left:
                             raise
             finally:

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from redis.asyncio.connection import AbstractConnection, Connection
-from redis.exceptions import RedisError
+from redis.exceptions import ReadOnlyError, RedisError
 
 from gradwire_workers.batcher import Batcher
 from gradwire_workers.store.address import Endpoint
@@ -61,6 +61,7 @@ class Node:
         self._options = {**options, **({"host": endpoint[0], "port": endpoint[1]} if endpoint[0] else {})}
         self._kind: type[AbstractConnection] = self._options.pop("connection_class", Connection)
         self._idle: list[Wire] = []
+        self._closings = 0
         self._slots = asyncio.Semaphore(_MOST_CONNECTIONS)
         self._subscribers = asyncio.Semaphore(_MOST_CONNECTIONS)
         self._subscriptions: dict[str, list[Subscription]] = {}
@@ -72,13 +73,20 @@ class Node:
     async def execute(self, calls: Sequence[Call], timeout_s: float = _TIMEOUT_S) -> list[Any]:
         """The replies to calls made in one pipeline. A refused call's reply is its exception."""
         wire = self._idle.pop() if self._idle else await self._connect(timeout_s)
+        closings = self._closings
         try:
             replies = await _exchange(wire, calls, timeout_s)
         except BaseException:
             await wire.close()
             await self.close()  # the others have most likely died with it
             raise
-        self._idle.append(wire)
+        if ReadOnlyError in map(type, replies):
+            # After a managed failover the same address leads to the new master, but only on new connections.
+            await self.close()
+        if closings == self._closings:
+            self._idle.append(wire)
+        else:
+            await wire.close()
         return replies
 
     async def alone(self, calls: Sequence[Call]) -> list[Any]:
@@ -140,6 +148,8 @@ class Node:
         self.reign, self.replicas = reign, max(self.replicas, min(online, self._quorum.full))
 
     async def close(self) -> None:
+        """Closes the idle connections now, and those in use once they have their replies."""
+        self._closings += 1
         idle = self._idle + [each.wire for spare in self._subscriptions.values() for each in spare]
         self._idle, self._subscriptions = [], {}
         for wire in idle:

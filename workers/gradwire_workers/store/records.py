@@ -27,6 +27,7 @@ class Receipt(msgspec.Struct, array_like=True, gc=False):
     time: float
     status: int
     outcome: dict[str, Any]
+    if_exists: str | None = None  # Format 1 did not record it.
 
 
 class Record(msgspec.Struct, array_like=True):

@@ -1,5 +1,6 @@
 """The scripts that change a session. Redis does not roll back, so each checks everything, then writes."""
 
+from gradwire_workers.session.state import FORMAT
 from gradwire_workers.store.records import HEAD_LENGTH
 from gradwire_workers.store.script import Script
 
@@ -45,6 +46,10 @@ if head ~= w.base then return 'moved' end
 if withdrawn(w) then return 'withdrawn' end
 if not all_staged(w) then return 'unstaged' end
 if w.position == 1 then drop_session() end
+-- These fail on a key of the wrong type, which must happen before the first write.
+redis.call('HLEN', RECEIPTS)
+redis.call('ZCARD', HISTORY)
+redis.call('ZCARD', BLOBS)
 redis.call('RPUSH', LOG, ARGV[2])
 adopt(w)
 redis.call('HSET', HEAD, 'head', w.head, 'position', w.position, unpack(w.fields))
@@ -75,7 +80,7 @@ if not all_staged(w) then return 'unstaged' end
 drop_blobs(w.position)
 adopt(w)
 redis.call('LTRIM', LOG, w.position - trimmed, -1)
-redis.call('HSET', HEAD, 'snapshot', ARGV[2], 'trimmed', w.position)
+redis.call('HSET', HEAD, 'snapshot', ARGV[2], 'trimmed', w.position, 'format', {FORMAT})
 return 'ok'
 """,
     when_full=True,
@@ -87,7 +92,7 @@ DELETE = Script(
 if redis.call('HGET', HEAD, 'id') ~= w.id then return 'ok' end
 if withdrawn(w) then return 'withdrawn' end
 drop_session()
-if w.key then redis.call('SET', DELETED .. w.key, 1, 'EX', w.remember_s) end
+if w.key then redis.call('SET', DELETED .. w.key, w.id, 'EX', w.remember_s) end
 if w.ticket then redis.call('DEL', TICKET .. w.ticket) end
 return 'ok'
 """,

@@ -26,8 +26,12 @@ def _report(session: "gradwire.Session", as_json: bool) -> None:
 def create(
     name: Name,
     assignments: Assignments = None,
-    file: Annotated[Path | None, typer.Option("--settings", "-s", help="A JSON or TOML file.")] = None,
-    model: Annotated[Path | None, typer.Option("--model", "-m", help="A safetensors file.")] = None,
+    files: Annotated[
+        list[Path] | None, typer.Option("--settings", "-s", help="A JSON or TOML file. It may be repeated.")
+    ] = None,
+    model: Annotated[
+        list[Path] | None, typer.Option("--model", "-m", help="A safetensors file. Repeat it for each shard.")
+    ] = None,
     if_exists: IfExists = WhenTaken.error,
     as_json: AsJson = False,
     url: Url = None,
@@ -35,7 +39,7 @@ def create(
     """Create a session from settings and a model's first parameters."""
     from gradwire.cli.model import inline_parameters, read_model  # NumPy would slow `--help` down
 
-    given = settings.assigned(assignments, settings.read_file(file) if file else {}, {})
+    given = settings.assigned(assignments, settings.read_files(files or []), {})
     if "parameters" in given:
         if model:
             raise Invalid("the settings hold parameters, and so does --model; give only one")

@@ -33,7 +33,9 @@ def ls(
             ["NAME", "OPTIMIZER", "FEDERATION", "VERSION", "PARAMETERS", "SIZE", "UPDATED"],
             (
                 [
-                    *(s.get(key) for key in ("name", "optimizer", "mode", "version", "parameter_count")),
+                    s["name"],
+                    "(damaged)" if s.get("damaged") else s["optimizer"],
+                    *(s[key] for key in ("mode", "version", "parameter_count")),
                     output.size(s["state_bytes"]),
                     f"{output.duration(time.time() - s['updated'])} ago",
                 ]
@@ -55,7 +57,8 @@ def show(name: Name, as_json: AsJson = False, url: Url = None) -> None:
         "created": output.moment(status["created"]),
         "size": f"{status['parameter_count']:,} parameters; {output.size(status['state_bytes'])} with state",
         **status["settings"],
-        "buffers": None,  # the tensors' table shows what the patterns matched
+        # The tensors' table shows what these patterns matched.
+        **dict.fromkeys(("buffers", "default_buffers", "frozen")),
         "round": status.get("round") and _round(status["round"]),
         "privacy": status.get("privacy"),
     }
@@ -74,6 +77,8 @@ def _round(open_round: dict[str, Any]) -> dict[str, Any]:
 
 
 def _role(tensor: dict[str, Any]) -> str:
+    if tensor["frozen"]:
+        return "frozen"
     if tensor["buffer"]:
         return "buffer"
     return "parameter" if tensor["group"] is None else f"group {tensor['group']}"

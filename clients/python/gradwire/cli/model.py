@@ -10,8 +10,20 @@ from gradwire.dtypes import BY_NAME, Tensor
 from gradwire.errors import Error, Invalid
 
 
-def read_model(path: Path) -> dict[str, Tensor]:
-    """The tensors of a safetensors file, which stay on disk until they are sent."""
+def read_model(paths: list[Path]) -> dict[str, Tensor]:
+    """The tensors of a model's safetensors files, which stay on disk until they are sent."""
+    tensors: dict[str, Tensor] = {}
+    sources: dict[str, Path] = {}
+    for path in dict.fromkeys(paths):
+        for name, tensor in _read_file(path).items():
+            if name in tensors:
+                raise Invalid(f"{sources[name]} and {path} both hold the tensor {name!r}")
+            tensors[name] = tensor
+            sources[name] = path
+    return tensors
+
+
+def _read_file(path: Path) -> dict[str, Tensor]:
     try:
         body = np.memmap(path, mode="r") if path.stat().st_size else np.empty(0, np.uint8)
         tensors = codec.decode(body)[1]

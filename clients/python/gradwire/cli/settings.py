@@ -19,7 +19,19 @@ _DECIMAL = re.compile(r"[+-]?(\d+\.\d*|\.\d+|\d+)(e[+-]?\d+)?", re.IGNORECASE | 
 _WORDS = {"true": True, "false": False, "null": None, "none": None}
 
 
-def read_file(path: Path) -> dict[str, Any]:
+def read_files(paths: Sequence[Path]) -> dict[str, Any]:
+    """The settings of all the files, each of which must set its own."""
+    settings: dict[str, Any] = {}
+    for path in paths:
+        own = _read_file(path)
+        for name in own.keys() & settings.keys():
+            if own[name] != settings[name]:
+                raise Invalid(f"{path} sets {name}, and so does an earlier file; keep it in one of them")
+        settings |= own
+    return settings
+
+
+def _read_file(path: Path) -> dict[str, Any]:
     data = path.read_bytes()
     try:
         # Windows editors and shells add a byte-order mark, or write UTF-16.

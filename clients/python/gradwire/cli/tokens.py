@@ -16,12 +16,14 @@ def token(
     ] = None,
     expires_in_s: Annotated[float | None, typer.Option(help="Seconds until the new token ends.")] = None,
     revoke: Annotated[bool, typer.Option("--revoke", help="Revoke all of the client's tokens.")] = False,
-    revoke_id: Annotated[str | None, typer.Option(help="Revoke the one token with this id.")] = None,
+    revoke_id: Annotated[
+        list[str] | None, typer.Option(help="Revoke the token with this id. It may be repeated.")
+    ] = None,
     as_json: AsJson = False,
     url: Url = None,
 ) -> None:
     """Make, list or revoke the tokens of a federated session's participants."""
-    revoking = revoke or revoke_id is not None
+    revoking = revoke or bool(revoke_id)
     if revoke and participant is None:
         raise typer.BadParameter("--revoke needs the CLIENT whose tokens are to end.")
     if expires_in_s is not None and (revoking or participant is None):
@@ -29,7 +31,10 @@ def token(
     with gradwire.Client(url) as client:
         session = client.session(name)
         if revoking:
-            session.revoke_tokens(client=participant, id=revoke_id)
+            for token_id in dict.fromkeys(revoke_id or ()):
+                session.revoke_tokens(client=participant, id=token_id)
+            if not revoke_id:
+                session.revoke_tokens(client=participant)
             output.note("revoked")
         elif participant is not None:
             made = session.create_token(participant, expires_in_s=expires_in_s)

@@ -1,5 +1,7 @@
 """Between torch tensors and the SDK's arrays, sharing memory where both are on the host."""
 
+import zlib
+
 import numpy as np
 import torch
 
@@ -34,3 +36,7 @@ def to_tensor(array: Tensor, like: torch.Tensor) -> torch.Tensor:
 def shape_of(tensor: torch.Tensor) -> tuple[int, ...]:
     """The shape in which a tensor travels."""
     return (*tensor.shape, 2) if tensor.is_complex() else tuple(tensor.shape)
+
+
+def checksum(array: Tensor) -> int:
+    return zlib.crc32(np.ravel(array).view(np.uint8).data)

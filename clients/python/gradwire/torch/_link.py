@@ -1,20 +1,23 @@
 """Keeping a session in step with a torch optimizer's parameters, groups and state."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
+import numpy as np
 import torch
 from torch.optim import Optimizer
 
-from gradwire import _adapters
+from gradwire import _adapters, codec
 from gradwire.client import Client
 from gradwire.dtypes import Tensor
 from gradwire.errors import Conflict, Stale
 from gradwire.torch import _state
-from gradwire.torch._arrays import shape_of, to_array
+from gradwire.torch._arrays import checksum, shape_of, to_array, to_tensor
+from gradwire.torch._extras import Extras
 from gradwire.torch._ranks import Alone
+from gradwire.torch._resume import Displaced
 from gradwire.torch._rules import Hyperparameters, stored_groups
 from gradwire.torch._weights import Weights
 
@@ -23,6 +26,20 @@ _REMEDY = "optimizer.pull() takes the session's weights; optimizer.push(overwrit
 
 def _shapes(parameters: Mapping[str, torch.Tensor]) -> dict[str, tuple[int, ...]]:
     return {name: shape_of(parameter) for name, parameter in parameters.items()}
+
+
+def _as_stored(weights: Weights, masters: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """What a session that was given `weights` and `masters` returns."""
+    arrays = weights.arrays()
+    return arrays | {name: master.astype(arrays[name].dtype) for name, master in masters.items()}
+
+
+def _counters(state: _state.State, extras: Extras | None, otherwise: int) -> dict[str, Any]:
+    """The fields of a checkpoint that say how far a loaded state's run had come."""
+    if extras:
+        return {"step": extras.steps, "schedule_memory": extras.schedule_memory}
+    counted = _state.count(state)
+    return {"step": otherwise if counted is None else counted}
 
 
 class Link:
@@ -35,26 +52,64 @@ class Link:
         self._id = ""  # tells the session from another of the same name and version
         self._unclaimed: set[str] = set()  # the session's other tensors: an earlier run added their groups
         self._dropped: _state.State = defaultdict(dict)  # torch keeps a parameter's state for its return
+        self._outdated = _adapters.Outdated()
+        self._displaced: Displaced | None = None
         self.weights = Weights(optimizer.param_groups)
         self._hyperparameters = Hyperparameters(kind, optimizer, self.weights.names)
 
     def open(self, optimizer: Optimizer, if_exists: _adapters.IfExists, settings: dict[str, Any]) -> None:
         weights = self.weights
+        extras = Extras.find(optimizer.param_groups, optimizer.state)
+        state = _state.only(optimizer.state, weights.parameters.values())
+        if extras:
+            state = defaultdict(dict, {parameter: dict(entry) for parameter, entry in state.items()})
+            _state.unround(state, weights.parameters.values(), extras.wide_state)
         status = self._ranks.lead(lambda: _adapters.resumable(self.session, if_exists, self.kind.__name__))
-        if status:
-            self.pull(**settings)
+        if status is None:
+            self._create(optimizer, state, extras, if_exists, settings)
             return
-        arrays: Mapping[str, Tensor] = weights.arrays()
+        displaced = Displaced(weights)
+        self.pull(**settings)
+        displaced.note_pull(weights)
+        self._displaced = displaced
+        # Any other state is what the run began with, and the session has gone on from it.
+        if extras and extras.session == self.session.name:
+            self.load(optimizer, state, extras)
+
+    def _create(
+        self,
+        optimizer: Optimizer,
+        state: _state.State,
+        extras: Extras | None,
+        if_exists: _adapters.IfExists,
+        settings: dict[str, Any],
+    ) -> None:
+        weights = self.weights
+        masters = self._saved_masters(extras)
 
         def create() -> dict[str, Any]:
-            whole = {**settings, **self._hyperparameters.settings(optimizer.param_groups), "buffers": ()}
-            file = _state.write(optimizer.state, weights.parameters, {}, step=0, recount=True, settings=whole)
+            whole = {**settings, **self._hyperparameters.settings(optimizer.param_groups)}
+            whole["default_buffers"] = False  # Whatever its name, the optimizer steps each parameter.
+            counters = _counters(state, extras, otherwise=0)
+            file = _state.write(state, weights.parameters, masters, settings=whole, **counters)
             choice: Any = "replace" if if_exists == "replace" else "error"
             return self._client.restore(self.session.name, file, if_exists=choice).status()
 
         self._follow(self._ranks.lead(create))
         # Against the leader's weights, those of a rank that started otherwise are edits, and are not lost.
-        weights.remember(arrays if type(self._ranks) is Alone else self._ranks.reply(self.session.parameters))
+        alone = type(self._ranks) is Alone
+        weights.remember(
+            _as_stored(weights, masters) if alone else self._ranks.reply(self.session.parameters)
+        )
+
+    def _saved_masters(self, extras: Extras | None) -> dict[str, Tensor]:
+        """They are stored even if the model has other weights, since it may be loaded after the optimizer."""
+        saved = zip(self.weights.parameters.items(), extras.masters, strict=True) if extras else ()
+        return {
+            name: to_array(master)
+            for (name, parameter), master in saved
+            if master is not None and parameter.itemsize == 2 and master.shape == parameter.shape
+        }
 
     def _reach(self, counters: Mapping[str, Any]) -> None:
         self.version, self.steps = counters["version"], counters["step"]
@@ -84,42 +139,90 @@ class Link:
                 raise Stale("", version=status["version"])
         return checkpoint
 
-    def _stored_state(self) -> _state.State:
-        return _state.read(self._checkpoint(), self.kind, self.weights.parameters)
-
     def state(self) -> _state.State:
-        return self._stored_state() | self._dropped
+        return _state.read(self._checkpoint(), self.kind, self.weights.parameters) | self._dropped
 
-    def load(self, optimizer: Optimizer, state: _state.State) -> None:
-        # Trainers reload the state that they have just read, which should not cost the session its history.
-        if self._ranks.lead(lambda: _state.differs(state, self._stored_state())):
-            self.replace(optimizer, lambda: state, recount=True)
+    def save(self, weights: Weights, edited: _state.State | None) -> tuple[_state.State, Extras]:
+        """The state of `weights`, which is the `edited` one if there is one, and what goes with it."""
+        checkpoint = self._checkpoint()
+        state = edited
+        if state is None:
+            state = _state.read(checkpoint, self.kind, self.weights.parameters) | self._dropped
+        stored = _state.masters(checkpoint)
+        names = {id(parameter): name for name, parameter in self.weights.parameters.items()}
+        fields = codec.decode(checkpoint)[0]
+        extras = Extras(self.session.name, fields["step"], fields["schedule_memory"], [], [], [])
+        for parameter in weights.parameters.values():
+            array = to_array(parameter)
+            master = stored.get(names.get(id(parameter), "")) if array.itemsize == 2 else None
+            extras.checksums.append(checksum(array))
+            extras.masters.append(None if master is None else to_tensor(master.copy(), parameter))
+            extras.wide_state.append({} if master is None else dict(state.get(parameter, {})))
+        # torch's format has no place for the state of a parameter that has left the groups.
+        return _state.only(state, weights.parameters.values()), extras
+
+    def load(self, optimizer: Optimizer, state: _state.State, extras: Extras | None) -> None:
+        masters = self._saved_masters(extras)
+
+        def compare() -> tuple[bool, bool]:
+            """Whether the session holds all this already, and whether it has any state."""
+            checkpoint = self._checkpoint()
+            stored = _state.read(checkpoint, self.kind, self.weights.parameters)
+            stored_masters = _state.masters(checkpoint)
+            same = (
+                not _state.differs(state, stored)
+                and (extras is None or extras.steps == self.steps)
+                and all(
+                    np.array_equal(master, stored_masters.get(name, ())) for name, master in masters.items()
+                )
+            )
+            return same, bool(stored)
+
+        same, has_state = self._ranks.lead(compare)
+        if self._displaced and (extras or self._is_from_another_step(state, same, has_state)):
+            self._displaced.put_back(self.weights, extras)
+        # Trainers reload the state that they have just read, which should not cost a new version.
+        if not same:
+            self.replace(optimizer, state, masters, _counters(state, extras, otherwise=self.steps))
         self._dropped.clear()
+
+    def _is_from_another_step(self, state: _state.State, same: bool, has_state: bool) -> bool:
+        """Judges a state that plain torch saved, which has no checksums to tell its weights by."""
+        if not state:
+            return not has_state  # It resets an optimizer that has state, and is a checkpoint of any other.
+        counted = _state.count(state)
+        return not same if counted is None else counted != self.steps
 
     def step(self, optimizer: Optimizer, metrics: Mapping[str, Any] | None) -> None:
         gradients = self.weights.gradients(self.kind, optimizer.param_groups)
         self._ranks.merge(gradients, self.weights.parameters)
         if not gradients.values:
             return
+        if self._displaced:
+            self._displaced.require_model(self.weights)
+            self._displaced = None
         edits = self.weights.edits(gradients)
         self._ranks.require_same(edits)
         if edits and self.weights.recast(edits):
-            self.replace(optimizer, self.state)
+            self.replace(optimizer)
             edits = {}
         fields = self._hyperparameters.overrides(optimizer.param_groups)
         fields |= {"parameters": edits, "rows": gradients.rows, "metrics": metrics, "session_id": self._id}
         with self._guard():
+            self._outdated.refuse(edits, self.version)
             reply = self._ranks.reply(
                 lambda: self.session.step(gradients.values, base_version=self.version, **fields)
             )
         if edits:
             self.weights.remember({n: a for n, a in edits.items() if n not in reply or n in reply.rows})
         self.weights.take(reply, reply.rows)
+        self._outdated.note_step(self.version, reply, self.weights.parameters)
         self._reach(reply.info)
 
     def _rejoin(self) -> dict[str, Any]:
         """The status, whoever wrote last, provided that the session can run this optimizer."""
         status = self._ranks.lead(self.session.status)
+        _adapters.require_unfederated(status)
         _adapters.require_tensors(status, _shapes(self.weights.parameters))
         self._hyperparameters.hold(status["settings"])
         return status
@@ -127,26 +230,33 @@ class Link:
     def pull(self, **settings: Any) -> None:
         """Leaves the stored hyperparameters alone, since other writers' steps rest on them."""
         status = self._rejoin()
-        if settings:
-            status = self._ranks.lead(lambda: self.session.configure(**settings))
+        # The tensors are typed, so `dtype` never mattered, and a running session cannot take it.
+        if changes := {name: value for name, value in settings.items() if name != "dtype"}:
+            status = self._ranks.lead(lambda: self.session.configure(**changes))
         reply = self._ranks.reply(lambda: self.session.read(list(self.weights.parameters)))
         self.weights.take(reply, {})
+        self._outdated.clear()
+        self._displaced = None
         self._follow(status)
         self._reach(reply.info)
 
     def push(self, optimizer: Optimizer, overwrite: bool) -> None:
+        self._displaced = None
         edits = self.weights.arrays() if overwrite else self.weights.edits()
         self._ranks.require_same(edits)
         if edits:
             self._follow(self._rejoin() if overwrite else self._own_status())
+            if overwrite:
+                self._outdated.clear()
             if self.weights.recast(edits):
-                self.replace(optimizer, self.state)
+                self.replace(optimizer)
             else:
                 self._store(edits)
                 self.weights.remember(edits)
 
     def _store(self, arrays: Mapping[str, Tensor], **options: Any) -> None:
         with self._guard():
+            self._outdated.refuse(arrays, self.version)
             self.version = self._ranks.lead(
                 lambda: self.session.set_parameters(arrays, base_version=self.version, **options)
             )
@@ -172,7 +282,7 @@ class Link:
         weights = Weights(optimizer.param_groups, self.weights)
         new = {name: p for name, p in weights.parameters.items() if name not in self.weights.parameters}
         if not weights.extends or self._ranks.lead(lambda: any(p in self._dropped for p in new.values())):
-            self.replace(optimizer, self.state)
+            self.replace(optimizer)
             return
         status = self._own_status()
         claimed, settings = self._claim(weights, status), status["settings"]
@@ -188,43 +298,56 @@ class Link:
         self.weights, self._hyperparameters = weights, hyperparameters
         self._follow(status)
 
-    def replace(self, optimizer: Optimizer, state: Callable[[], _state.State], recount: bool = False) -> None:
-        """Makes the session anew from the optimizer and `state`, with its other settings and tensors."""
+    def replace(
+        self,
+        optimizer: Optimizer,
+        state: _state.State | None = None,
+        masters: Mapping[str, Tensor] | None = None,
+        counters: Mapping[str, Any] | None = None,
+    ) -> None:
+        """Loads the optimizer's parameters into the session. What is not given stays as it is."""
         weights = Weights(optimizer.param_groups, self.weights)
         hyperparameters = Hyperparameters(self.kind, optimizer, weights.names)
         status = self._own_status()
+        with self._guard():
+            self._outdated.refuse(self.weights.parameters, self.version)
         claimed = self._claim(weights, status)
         carried = self._unclaimed - claimed.keys()
         self._fetch(weights, claimed)
         arrays = weights.arrays()
         self._ranks.require_same(arrays)
 
-        def restore() -> dict[str, Any]:
-            narrow = [
-                name for name, array in arrays.items() if array.itemsize == 2 and name in status["tensors"]
-            ]
-            masters: Mapping[str, Tensor] = self.session.read(narrow, dtype="float32") if narrow else {}
-            settings = status["settings"] | hyperparameters.settings(optimizer.param_groups)
+        def load() -> dict[str, Any]:
+            checkpoint = self._checkpoint()
+            fields = codec.decode(checkpoint)[0]
+            whole = state
+            if whole is None:
+                whole = _state.read(checkpoint, self.kind, self.weights.parameters) | self._dropped
+            whole = _state.read(checkpoint, self.kind, claimed) | whole
+            # A parameter that is known by its position gets another name when an earlier one is dropped.
+            old_names = {id(parameter): name for name, parameter in self.weights.parameters.items()}
+            stored = _state.masters(checkpoint)
+            kept = {}
+            for name, parameter in weights.parameters.items():
+                master = stored.get(old_names.get(id(parameter), name))
+                if master is not None and arrays[name].itemsize == 2:
+                    kept[name] = _state.with_edits(master, arrays[name])
+            settings = hyperparameters.settings(optimizer.param_groups)
             settings["groups"] += stored_groups(status["settings"], sorted(carried))
-            whole, others = state(), None
-            if self._unclaimed:
-                others = self._checkpoint(), carried
-                whole = _state.read(others[0], self.kind, claimed) | whole
             file = _state.write(
                 whole,
                 weights.parameters,
-                masters,
-                step=self.steps,
-                recount=recount,
-                carried=others,
-                version=self.version + 1,
+                {**kept, **(masters or {})},
+                carried=(checkpoint, carried),
                 settings=settings,
+                **{"step": fields["step"], "schedule_memory": fields["schedule_memory"], **(counters or {})},
             )
-            session = self._client.restore(self.session.name, file, if_exists="replace")
+            with self._guard():
+                loaded = self.session.load(file, base_version=self.version, session_id=self._id)
             self._dropped = _state.only(whole, weights.parameters.values(), inside=False)
-            return session.status()
+            return loaded
 
-        status = self._ranks.lead(restore)
-        weights.remember(arrays)
+        status = self._ranks.lead(load)
+        weights.remember(_as_stored(weights, masters or {}))
         self.weights, self._hyperparameters = weights, hyperparameters
         self._follow(status)

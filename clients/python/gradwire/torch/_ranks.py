@@ -1,6 +1,5 @@
 """The ranks of torch.distributed that share a session. The lowest writes to it, and tells the others."""
 
-import zlib
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
@@ -12,7 +11,7 @@ from gradwire import codec
 from gradwire.dtypes import Tensor
 from gradwire.errors import Conflict, Error
 from gradwire.parameters import Parameters
-from gradwire.torch._arrays import to_array, to_tensor
+from gradwire.torch._arrays import checksum, to_array, to_tensor
 from gradwire.torch._weights import Gradients
 
 T = TypeVar("T")
@@ -37,7 +36,7 @@ class Alone:
 
 
 def _digest(arrays: Mapping[str, Tensor]) -> dict[str, int]:
-    return {name: zlib.crc32(np.ravel(array).view(np.uint8).data) for name, array in arrays.items()}
+    return {name: checksum(array) for name, array in arrays.items()}
 
 
 class Ranks(Alone):

@@ -1,13 +1,14 @@
 """Between a torch optimizer's `state` and a session's checkpoint, whose slots carry torch's names."""
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, TypeAlias
 
 import torch
 from torch import optim
 
 from gradwire import codec
+from gradwire._json import plain
 from gradwire.dtypes import FLOATS, Tensor, is_float
 from gradwire.errors import Invalid
 from gradwire.torch._arrays import to_array, to_tensor
@@ -44,6 +45,27 @@ def read(checkpoint: Tensor, kind: type[optim.Optimizer], parameters: Mapping[st
     return state
 
 
+def masters(checkpoint: Tensor) -> dict[str, Tensor]:
+    """The float32 values of the 16-bit parameters."""
+    fields, tensors = codec.decode(checkpoint)
+    return {name: tensors[name] for name in fields["dtypes"]}
+
+
+def unround(state: State, parameters: Iterable[torch.Tensor], saved: Iterable[Mapping[str, Any]]) -> None:
+    """Gives `state` the float32 tensors of `saved`, wherever torch has rounded them to their parameter."""
+    for parameter, entry in zip(parameters, saved, strict=True):
+        for slot, wide in entry.items():
+            loaded = state.get(parameter, {}).get(slot)
+            dense = isinstance(wide, torch.Tensor) and not wide.is_sparse and loaded is not None
+            if dense and wide.itemsize > loaded.itemsize and torch.equal(wide.to(loaded), loaded):
+                state[parameter][slot] = wide
+
+
+def count(state: State) -> int | None:
+    """The steps that a state counts, if its optimizer counts them."""
+    return max((int(entry["step"]) for entry in state.values() if "step" in entry), default=None)
+
+
 def _scalar(value: float) -> torch.Tensor:
     wide = torch.get_default_dtype() is torch.float64
     return torch.tensor(float(value), dtype=torch.float64 if wide else torch.float32, device="cpu")
@@ -54,25 +76,22 @@ def write(
     parameters: Mapping[str, torch.Tensor],
     masters: Mapping[str, Tensor],
     *,
-    step: int,
-    recount: bool,
     carried: tuple[Tensor, Collection[str]] | None = None,
     **fields: Any,
 ) -> Tensor:
-    """A checkpoint, with the `masters` that still hold, and the named tensors `carried` from another.
-
-    With `recount`, the state's own counts, if it has any, stand for `step`.
-    """
-    tensors, dtypes, progress, counts = {}, {}, {}, []
+    """A checkpoint, with `masters` for 16-bit parameters, and the named tensors `carried` from another."""
+    tensors, dtypes, progress = {}, {}, {}
     for name, parameter in parameters.items():
         array = tensors[name] = to_array(parameter)
         if array.itemsize == 2 and is_float(array.dtype):
-            dtypes[name], tensors[name] = array.dtype.name, _widened(array, masters.get(name))
+            dtypes[name] = array.dtype.name
+            master = masters.get(name)
+            tensors[name] = (
+                master if master is not None and master.shape == array.shape else array.astype(FLOATS["F32"])
+            )
         entry = {key: value for key, value in state.get(parameter, {}).items() if value is not None}
         if not entry or not is_float(array.dtype):
             continue
-        if recount and "step" in entry:
-            counts.append(int(entry["step"]))
         memory = {key: float(entry.pop(key)) for key in _SCALARS if key in entry}
         if "momentum_buffer" in entry:
             memory["buffer_begun"] = 1.0
@@ -90,13 +109,14 @@ def write(
                 tensors[codec.tagged("state", key)] = array
         dtypes |= {name: dtype for name, dtype in theirs["dtypes"].items() if name in names}
         progress |= {name: each for name, each in theirs["progress"].items() if name in names}
-    fields |= {"format": 1, "dtypes": dtypes, "progress": progress, "step": max(counts, default=step)}
-    return codec.pack(fields, tensors)
+    fields |= {"format": 2, "dtypes": dtypes, "progress": progress}
+    return codec.pack(plain(fields), tensors)
 
 
-def _widened(array: Tensor, master: Tensor | None) -> Tensor:
+def with_edits(master: Tensor, array: Tensor) -> Tensor:
+    """A 16-bit `array` in float32, with the master's element wherever it is that element rounded."""
     wide = array.astype(FLOATS["F32"])
-    if master is not None and master.shape == array.shape:
+    if master.shape == array.shape:
         unedited = master.astype(array.dtype) == array
         wide[unedited] = master[unedited]
     return wide

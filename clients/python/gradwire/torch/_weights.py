@@ -161,6 +161,12 @@ class Weights:
                 weight.version = weight.parameter._version
         return edits
 
+    def edit(self, arrays: Mapping[str, Tensor]) -> None:
+        """Writes into the parameters as a script would, so the session has yet to hear of it."""
+        for name, array in arrays.items():
+            parameter = self.parameters[name]
+            parameter.detach().copy_(to_tensor(array, parameter))
+
     def take(self, arrays: Mapping[str, Tensor], rows: Mapping[str, Tensor]) -> None:
         """Writes a reply into the parameters."""
         torch.autograd.graph.increment_version([self.parameters[name] for name in arrays])

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from gradwire._bodies import Frozen
 from gradwire.dtypes import Tensor
 from gradwire.errors import Invalid
 from gradwire.torch._arrays import shape_of, to_array, to_tensor
@@ -14,6 +15,8 @@ from gradwire.torch._arrays import shape_of, to_array, to_tensor
 
 def _distinct(model: torch.nn.Module) -> list[tuple[list[str], torch.Tensor]]:
     """Each tensor of the model's `state_dict` once, with all its names."""
+    if not isinstance(model, torch.nn.Module):
+        raise Invalid(f"the model is a torch.nn.Module, not a {type(model).__name__}")
     found: dict[Hashable, tuple[list[str], torch.Tensor]] = {}
     for name, tensor in model.state_dict(keep_vars=True).items():
         if isinstance(tensor, torch.Tensor):
@@ -31,11 +34,24 @@ def tensors_of(model: torch.nn.Module) -> dict[str, Tensor]:
 
 
 def buffers_of(model: torch.nn.Module) -> list[str]:
-    """The `buffers` setting for a session of `tensors_of(model)`: all that is not a `Parameter`."""
-    return [
+    """The `buffers` setting for a session of `tensors_of(model)`: all that it does not train.
+
+    `Client.create` moves the frozen weights among them to the `frozen` setting.
+    """
+    buffers = [
         glob.escape(names[0])
         for names, tensor in _distinct(model)
         if not isinstance(tensor, torch.nn.Parameter)
+    ]
+    return [*buffers, *map(Frozen, frozen_of(model))]
+
+
+def frozen_of(model: torch.nn.Module) -> list[str]:
+    """The `frozen` setting for a session of `tensors_of(model)`: the parameters that need no gradient."""
+    return [
+        glob.escape(names[0])
+        for names, tensor in _distinct(model)
+        if isinstance(tensor, torch.nn.Parameter) and not tensor.requires_grad
     ]
 
 
@@ -44,6 +60,8 @@ def load(model: torch.nn.Module, parameters: Mapping[str, Any], *, strict: bool 
 
     A tied weight may come under any of its names. Unless `strict`, some of the model's tensors may be absent.
     """
+    if not isinstance(parameters, Mapping):
+        raise Invalid(f"parameters are a mapping of name to array, not a {type(parameters).__name__}")
     loaded: dict[str, torch.Tensor] = {}
     for names, tensor in _distinct(model):
         given = [np.asarray(parameters[name]) for name in names if name in parameters]

@@ -4,17 +4,18 @@ import copyreg
 import functools
 import weakref
 from collections.abc import Callable, Mapping
-from itertools import chain
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
-from gradwire._adapters import IfExists
+from gradwire._adapters import IfExists, check_arguments
 from gradwire.client import Client, Session
 from gradwire.errors import Invalid
-from gradwire.torch import _ranks, _rules, _state
+from gradwire.torch import _extras, _ranks, _rules, _state
+from gradwire.torch._extras import Extras, without_extras
 from gradwire.torch._link import Link
+from gradwire.torch._weights import Weights
 
 
 class Remote(Optimizer):
@@ -51,7 +52,7 @@ class Remote(Optimizer):
         state, link = vars(self).get("state"), self._link
         if state is not None:
             if self._fetched is None or _state.differs(state, self._fetched):
-                link.replace(self, lambda: state)
+                link.replace(self, state)
             self._forget()
         if not link.weights.fit(self.param_groups):
             link.regroup(self)
@@ -96,43 +97,45 @@ class Remote(Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         cached = vars(self).get("state")
-        state = self._link.state() if cached is None else cached
-        # torch's format has no place for the state of a parameter that has left the groups.
-        vars(self)["state"] = _state.only(state, [p for group in self.param_groups for p in group["params"]])
+        vars(self)["state"], extras = self._link.save(Weights(self.param_groups), cached)
         try:
-            return super().state_dict()
+            saved = super().state_dict()
+            return {**saved, "param_groups": extras.added_to(saved["param_groups"])}
         finally:
             vars(self)["state"] = cached
             if cached is None:
                 self._forget()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if not isinstance(state_dict, Mapping) or not state_dict.keys() >= {"state", "param_groups"}:
+            raise Invalid("an optimizer's state_dict is a mapping with `state` and `param_groups`")
+        if not self._link.weights.fit(self.param_groups):
+            self._settle()
         before, hooked = self.param_groups, []
+        extras = Extras.find(state_dict["param_groups"], state_dict["state"])
         try:
             with self.register_load_state_dict_pre_hook(lambda _, final: hooked.append(final)):
-                super().load_state_dict(state_dict)
-            self._unround(hooked[0])
-            self._link.load(self, self.state)
+                super().load_state_dict(
+                    {**state_dict, "param_groups": without_extras(state_dict["param_groups"])}
+                )
+            parameters = list(self._link.weights.parameters.values())
+            keys = [key for group in hooked[0]["param_groups"] for key in group["params"]]
+            _state.unround(self.state, parameters, [hooked[0]["state"].get(key, {}) for key in keys])
+            if extras:
+                _state.unround(self.state, parameters, extras.wide_state)
+            self._link.load(self, self.state, extras)
         except Exception:
             self.param_groups = before
             raise
         finally:
             self._forget()
 
-    def _unround(self, state_dict: dict[str, Any]) -> None:
-        """torch rounds loaded state to its parameter's dtype, but the session keeps at least float32."""
-        groups = (state_dict["param_groups"], self.param_groups)
-        for key, parameter in zip(*(chain(*(g["params"] for g in each)) for each in groups), strict=True):
-            for slot, saved in state_dict["state"].get(key, {}).items():
-                loaded = self.state[parameter].get(slot)
-                dense = isinstance(saved, torch.Tensor) and not saved.is_sparse and loaded is not None
-                if dense and saved.itemsize > loaded.itemsize and torch.equal(saved.to(loaded), loaded):
-                    self.state[parameter][slot] = saved
-
     def __reduce_ex__(self, _: object) -> tuple[Any, ...]:
         # Two objects must not write to one session, and a saved file should outlive the server.
         fields = dict(self.__getstate__())
         fields["state"] = _state.on_devices(self.state, narrow=True)
+        _, extras = self._link.save(Weights(self.param_groups), self.state)
+        fields["param_groups"] = extras.added_to(self.param_groups)
         return copyreg._reconstructor, (self._local_class, object, None), fields  # type: ignore[attr-defined]
 
 
@@ -163,13 +166,13 @@ def remote(
             "make a new one to resume or replace a session"
         )
     kind = _rules.torch_class(optimizer)
-    if own := settings.keys() & {"optimizer", "groups", "parameters", "buffers"}:
-        raise Invalid(f"{min(own)} comes from the torch optimizer, and cannot be given too")
+    check_arguments(client, settings, derived=("optimizer", "groups", "buffers", "default_buffers", "frozen"))
     if client is None:
         client = Client()
         weakref.finalize(optimizer, client.close)
     link = Link(optimizer, kind, client, name, _ranks.sharing(name) if distributed else _ranks.Alone())
     link.open(optimizer, if_exists, settings)
+    optimizer.param_groups[0].pop(_extras.KEY, None)
 
     # In place, so that schedulers, hooks and trainers that hold the optimizer already go on working.
     # A fused optimizer's promise to unscale for GradScaler goes too, as does a scheduler's wrapper.

@@ -20,8 +20,8 @@ function pairs(fields, prefix = "") {
 }
 
 export function settingsCard({ settings }) {
-  // What the `buffers` patterns matched is in the tensors' table.
-  const { optimizer, groups, buffers, ...others } = settings;
+  // What the `buffers` and `frozen` patterns matched is in the tensors' table.
+  const { optimizer, groups, buffers, default_buffers, frozen, ...others } = settings;
   const rest = Object.entries(others).filter(([, value]) => isSet(value));
   const sections = [
     ["optimizer", optimizer],
@@ -38,7 +38,11 @@ export function settingsCard({ settings }) {
   );
 }
 
-const role = ({ buffer, group }) => (buffer ? badge("buffer") : group !== null && badge(`group ${group}`));
+function role({ frozen, buffer, group }) {
+  if (frozen) return badge("frozen");
+  if (buffer) return badge("buffer");
+  return group !== null && badge(`group ${group}`);
+}
 
 export class Tensors {
   #all = [];

@@ -46,7 +46,7 @@ function draw() {
       age < LIVE_S ? h("span.live", "live") : h("span.age", duration(age)),
       h(
         "span.about",
-        [session.optimizer, session.mode, `v${count(session.version)}`].filter(Boolean).join(" · "),
+        [session.damaged ? "damaged" : session.optimizer, session.mode, `v${count(session.version)}`].filter(Boolean).join(" · "),
       ),
     );
     if (list.children[index] !== item) list.insertBefore(item, list.children[index] ?? null);

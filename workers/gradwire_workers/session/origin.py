@@ -1,0 +1,43 @@
+"""Whether a request to create a session asks for the settings of the one that has the name."""
+
+import json
+
+import xxhash
+
+from gradwire_workers.session.policy import Policy
+from gradwire_workers.session.settings import BATCH_NORM_BUFFERS, Settings
+from gradwire_workers.session.state import Session
+
+# Settings that format 1 lacked. They join a digest only when they are on, so stored digests still match.
+_LATER_SETTINGS = ("frozen", "default_buffers")
+
+
+def digest(policy: Policy) -> str:
+    """What a session keeps of its first settings, which later changes would otherwise hide."""
+    shown = {name: value for name, value in policy.shown().items() if value or name not in _LATER_SETTINGS}
+    return xxhash.xxh3_128_hexdigest(json.dumps(shown).encode())
+
+
+def differences(existing: Session, asked: Settings) -> list[str]:
+    """The settings in which `asked` differs from the session: none if it fits its first or present ones."""
+    present = existing.policy.shown()
+    readings = [asked]
+    if existing.created_in_format == 1:
+        readings.append(_with_defaults_of_format_1(asked))
+    differing = []
+    for policy in map(Policy, readings):
+        differing = [name for name, value in policy.shown().items() if present[name] != value]
+        if not differing or digest(policy) == existing.origin:
+            return []
+    return differing
+
+
+def _with_defaults_of_format_1(asked: Settings) -> Settings:
+    """What the same request made when the session was created. A stored session keeps its settings."""
+    buffers = asked.buffers if "buffers" in asked.model_fields_set else BATCH_NORM_BUFFERS
+    federation = asked.federation
+    if federation and federation.gathers and federation.min_clients is None:
+        federation = federation.model_copy(update={"min_clients": 1})
+    return asked.model_copy(
+        update={"buffers": buffers, "default_buffers": False, "frozen": None, "federation": federation}
+    )
