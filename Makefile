@@ -2,7 +2,7 @@ PYTHON ?= python3
 export PATH := $(PATH):$(CURDIR)/.redis/bin
 
 # Flower pins an older FastAPI, so it has an environment of its own, which also tests the server on that version.
-BESIDE_FLOWER = tests/flower tests/api/test_sessions.py tests/api/test_errors.py
+BESIDE_FLOWER = tests/sdk/flower tests/service/api/test_sessions.py tests/service/api/test_errors.py
 
 .PHONY: serve test lint openapi bench redis
 
@@ -10,7 +10,7 @@ serve: redis .venv-serve/.installed
 	.venv-serve/bin/gradwire serve $(FLAGS)
 
 test: redis .venv/.installed .venv-flower/.installed
-	.venv/bin/pytest -q -n 2 --dist loadfile --ignore tests/flower
+	.venv/bin/pytest -q -n 2 --dist loadfile --ignore tests/sdk/flower
 	.venv-flower/bin/pytest -q $(BESIDE_FLOWER)
 
 lint: .venv/.installed
@@ -20,7 +20,7 @@ lint: .venv/.installed
 	.venv/bin/lint-imports
 
 openapi: .venv/.installed
-	.venv/bin/python -m gradwire_service.openapi > openapi/openapi.json
+	.venv/bin/python -m gradwire_service.api.openapi > openapi/openapi.json
 
 bench: redis .venv/.installed .venv-flower/.installed
 	.venv/bin/python -m benchmarks

@@ -23,7 +23,8 @@ import psutil
 import gradwire
 from benchmarks.timing import report, summary, timed
 from gradwire_workers import backends
-from gradwire_workers.federation import pieces, robust
+from gradwire_workers.federation import pieces
+from gradwire_workers.federation.aggregators import shared
 from gradwire_workers.federation.settings import Aggregator
 from tests.support.processes import Server, eventually, free_port
 
@@ -170,8 +171,8 @@ def compare_aggregators(clients, size):
     results, out, attackers = [([array], 1) for array in arrays], np.empty(size, np.float32), clients // 5
 
     def ours(aggregator):
-        chosen = [arrays[i] for i in robust.select(backend, aggregator, [arrays], clients)]
-        values = robust.combine(backend, aggregator, chosen, [1.0] * len(chosen))
+        chosen = [arrays[i] for i in shared.select(backend, aggregator, [arrays], clients)]
+        values = shared.combine(backend, aggregator, chosen, [1.0] * len(chosen))
         pieces.fill(backend, out, values, arrays=len(chosen))
         return out
 

@@ -15,7 +15,7 @@ import torch
 
 from benchmarks.timing import report, side_by_side, timed
 from gradwire_workers.backends import Update, select
-from gradwire_workers.backends.threads import CORES
+from gradwire_workers.backends.cpu.threads import CORES
 from gradwire_workers.engine.compute import Compute
 from gradwire_workers.engine.turns import Turns
 from gradwire_workers.rules import Progress, resolve

@@ -48,7 +48,7 @@ ADDING = """\
 Put one class in a new file under `workers/gradwire_workers/rules/optimizers/`; `lion.py` is a short
 example. It gives its `names` and presets, its settings as fields, its `state`, the `scalars` of each
 step, and `update` in elementwise NumPy, from which the Numba loop and the CUDA kernel are traced. A rule
-that needs norms adds `stages`, as `lamb.py` does. Then add a row to `tests/rules/table.py` and run
+that needs norms adds `stages`, as `lamb.py` does. Then add a row to `tests/workers/rules/table.py` and run
 `python docs/optimizers.py`."""
 
 

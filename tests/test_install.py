@@ -3,13 +3,11 @@
 import subprocess
 import sys
 import sysconfig
-from pathlib import Path
 
 import pytest
 
+from tests.support.paths import ROOT
 from tests.support.processes import Server, environment
-
-ROOT = Path(__file__).parents[1]
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])

@@ -11,11 +11,11 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from gradwire.errors import Error, MethodNotAllowed, NoRoom, NotFound
-from gradwire_service import access, metrics, openapi, responses
-from gradwire_service.context import Context
-from gradwire_service.routes import OPERATIONS
-from gradwire_service.routing import BareRoute
-from gradwire_workers.schema import quoted
+from gradwire_service.api import OPERATIONS, metrics, openapi
+from gradwire_service.http import access, responses
+from gradwire_service.http.context import Context
+from gradwire_service.http.routing import BareRoute
+from gradwire_workers.runtime.schema import quoted
 
 _log = logging.getLogger("gradwire.requests")
 # FastAPI's own layers would be a good part of a small request, so these routes are reached around them.

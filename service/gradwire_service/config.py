@@ -7,9 +7,9 @@ from pathlib import Path
 
 from gradwire.errors import Invalid
 from gradwire_service.limits import Limits
-from gradwire_workers import machine
 from gradwire_workers.contract import TensorLimits
-from gradwire_workers.schema import quoted
+from gradwire_workers.runtime import machine
+from gradwire_workers.runtime.schema import quoted
 
 
 @dataclass(frozen=True)

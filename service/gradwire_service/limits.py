@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Annotated, Any
 
-from gradwire_workers.flags import flag, size
+from gradwire_workers.runtime.flags import flag, size
 
 # Bodies and replies up to this size are outside the byte budget: the limit on connections bounds them.
 SMALL_BYTES = 1 << 16

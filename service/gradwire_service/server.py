@@ -14,13 +14,14 @@ from pathlib import Path
 import uvicorn
 
 from gradwire.errors import Invalid
-from gradwire_service import app, local_redis
+from gradwire_service import app
 from gradwire_service.config import Config
-from gradwire_service.connections import SWEEP_S
-from gradwire_service.context import Context
-from gradwire_workers import garbage
+from gradwire_service.http.context import Context
+from gradwire_service.http.uvicorn_peer import SWEEP_S
+from gradwire_service.redis_server import process
 from gradwire_workers.fleet import Fleet, Options
-from gradwire_workers.tasks import Tasks
+from gradwire_workers.runtime import garbage
+from gradwire_workers.runtime.tasks import Tasks
 
 _DRAIN_S = 30
 _OWN_FILES = 256  # descriptors that clients may not use up: Redis, logs, compiled kernels
@@ -43,8 +44,8 @@ async def serve(config: Config, options: Options, data_folder: Path | None) -> N
         if not options.redis_url:
             if options.durability == "replica":
                 raise Invalid("--durability replica needs --redis-url: the built-in Redis has no replica")
-            folder = data_folder or local_redis.default_folder()
-            url = await stack.enter_async_context(local_redis.run(folder, options.durability == "disk"))
+            folder = data_folder or process.default_folder()
+            url = await stack.enter_async_context(process.run(folder, options.durability == "disk"))
             # A fixed id, so that a restart owns its sessions at once instead of waiting out a heartbeat.
             options, lines = replace(options, redis_url=url, process_id="local"), [f"data        {folder}"]
         fleet = await stack.enter_async_context(Fleet.open(options))

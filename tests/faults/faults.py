@@ -2,7 +2,7 @@
 
 import signal
 
-from gradwire_workers.store import keys
+from gradwire_workers.redis import keys
 from tests.faults.proxy import Proxy
 from tests.support.processes import eventually
 

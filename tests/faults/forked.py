@@ -9,9 +9,7 @@ from tests.support import processes
 from tests.support.processes import GRADWIRE, Process, environment, eventually
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(
-    ["gradwire.cli", "gradwire_service.server", "gradwire_workers.command", "pytest"]
-)
+_CONTEXT.set_forkserver_preload(["gradwire.cli", "gradwire_service.server", "gradwire_workers.cli", "pytest"])
 
 
 class _Child(_CONTEXT.Process):

@@ -15,10 +15,10 @@ from redis.exceptions import ConnectionError as Lost
 from gradwire.cli import main
 from gradwire_workers.dispatch import mailbox
 from gradwire_workers.engine.engine import Engine
-from gradwire_workers.store import journal, scripts
-from gradwire_workers.store.node import Node
+from gradwire_workers.redis.node import Node
+from gradwire_workers.store import journal, session_scripts
 
-_COMMIT_SHA = scripts.COMMIT("")[1]
+_COMMIT_SHA = session_scripts.COMMIT("")[1]
 
 
 def reach(point):
@@ -66,14 +66,16 @@ def launch(arguments, environment, log):
             os.dup2(output.fileno(), descriptor)
     surround(journal, "commit", "commit", lambda link, name, write: write.position > 1)
     surround(journal, "commit", "create", lambda link, name, write: write.position == 1)
-    surround(journal, "_judge", "install", lambda link, prefix, call, _: call[1] == scripts.INSTALL("")[1])
+    surround(
+        journal, "_judge", "install", lambda link, prefix, call, _: call[1] == session_scripts.INSTALL("")[1]
+    )
     surround(
         Node, "execute", "pipeline", lambda node, calls, *_: any(_COMMIT_SHA in call[:2] for call in calls)
     )
     surround(mailbox, "send", "order", lambda link, to, mail: isinstance(mail, mailbox.Order) and mail.ticket)
     if os.environ.get("FAULTS_NO_DEDUPLICATION"):
         forget_keys()
-    # Such as "store.blobs.STAGED_TTL_S=5", to spare a test the wait for leftovers to expire.
+    # Such as "store.blobs.redis.STAGED_TTL_S=5", to spare a test the wait for leftovers to expire.
     for setting in os.environ.get("FAULTS_CONSTANTS", "").split():
         path, _, value = setting.partition("=")
         module, _, constant = f"gradwire_workers.{path}".rpartition(".")

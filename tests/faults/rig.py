@@ -5,7 +5,7 @@ from pathlib import Path
 
 import psutil
 
-from gradwire_workers.store import keys
+from gradwire_workers.redis import keys
 from tests.faults.forked import Server, Worker
 from tests.support.processes import eventually
 

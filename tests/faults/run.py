@@ -10,7 +10,7 @@ from collections import Counter
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from pathlib import Path
 
-from gradwire_workers.store import keys
+from gradwire_workers.redis import keys
 from tests.faults import faults
 from tests.faults.checker import OK, REFUSED, UNKNOWN
 from tests.faults.rig import Rig
@@ -19,7 +19,7 @@ from tests.support import topologies
 from tests.support.processes import eventually
 
 # What a killed process leaves in Redis expires in five minutes, which is a long time to wait.
-_SHORT_LIVES = "store.blobs.STAGED_TTL_S=40 store.index.ABANDONED_S=40"
+_SHORT_LIVES = "store.blobs.redis.STAGED_TTL_S=40 store.index.ABANDONED_S=40"
 
 
 def strike(rig, chosen, seed=0, load=None, writes=0, report=lambda fault, load: None):

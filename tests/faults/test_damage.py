@@ -7,9 +7,9 @@ import pytest
 
 from gradwire import codec, errors
 from gradwire_workers.contract import Command
-from gradwire_workers.dispatch import mailbox, parcels
-from gradwire_workers.store import keys
-from gradwire_workers.store.blobs import Payload
+from gradwire_workers.dispatch import large_replies, mailbox
+from gradwire_workers.redis import keys
+from gradwire_workers.store.blobs.payload import Payload
 from tests.support.fleets import DISPATCHERS, Caller, direct, streams, synchronously, until, value, worker
 from tests.support.topologies import Standalone
 
@@ -111,7 +111,7 @@ async def test_lost_mail_is_sent_again(redis, name, lost, monkeypatch):
 
 @synchronously
 async def test_a_reply_whose_piece_is_repeated_is_fetched_again(redis, name, monkeypatch):
-    size = 3 * parcels._WINDOW_BYTES // 4  # more than Redis would buffer for a subscriber
+    size = 3 * large_replies._WINDOW_BYTES // 4  # more than Redis would buffer for a subscriber
     async with streams(redis.url) as caller:
         await caller.call(
             "create", name, {"optimizer": {"name": "sgd"}}, {"w": np.arange(size, dtype=np.float32)}

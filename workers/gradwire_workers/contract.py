@@ -1,13 +1,13 @@
 """The types of the facade: what the service needs in order to build commands and to describe them."""
 
+from gradwire_workers.commands.messages import Command, IfExists, Reply, TensorLimits
+from gradwire_workers.commands.requests import Fork
+from gradwire_workers.commands.verbs import VERBS, Verb
 from gradwire_workers.federation.settings import ClientName
 from gradwire_workers.rules import catalog, schedule_catalog
-from gradwire_workers.schema import Count
-from gradwire_workers.session.command import Command, IfExists, Reply, TensorLimits
-from gradwire_workers.session.requests import Fork
+from gradwire_workers.runtime.schema import Count
 from gradwire_workers.session.settings import FloatName
-from gradwire_workers.session.verbs import VERBS, Verb
-from gradwire_workers.store.blobs import Payload
+from gradwire_workers.store.blobs.payload import Payload
 
 __all__ = [
     "VERBS",

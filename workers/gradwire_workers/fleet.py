@@ -15,20 +15,21 @@ import msgspec
 from gradwire import buffers, codec, keys
 from gradwire.dtypes import Tensor
 from gradwire.errors import Damaged, Error, NotFound
-from gradwire_workers import backends, garbage, machine, names
+from gradwire_workers import backends
+from gradwire_workers.commands import requests, verbs
+from gradwire_workers.commands.messages import Command, Reply
 from gradwire_workers.dispatch import mailbox
 from gradwire_workers.dispatch.inbox import Inbox
 from gradwire_workers.dispatch.reads import Reads
 from gradwire_workers.dispatch.roster import BEAT_S, Roster
 from gradwire_workers.dispatch.router import Router
 from gradwire_workers.engine.engine import Engine
-from gradwire_workers.session import requests, verbs
-from gradwire_workers.session.command import Command, Reply
+from gradwire_workers.redis.durability import Durability, connect
+from gradwire_workers.redis.link import Link
+from gradwire_workers.runtime import garbage, machine, names
+from gradwire_workers.runtime.tasks import Tasks
 from gradwire_workers.store import index
-from gradwire_workers.store.blobs import Payload
-from gradwire_workers.store.durability import Durability, connect
-from gradwire_workers.store.link import Link
-from gradwire_workers.tasks import Tasks
+from gradwire_workers.store.blobs.payload import Payload
 
 _DRAIN_S = 30.0
 _TIDY_S = 2.0

@@ -10,10 +10,10 @@ from typing import Any
 import msgspec
 
 from gradwire.errors import Invalid, NotFound, TooLarge, Unauthorized
-from gradwire_workers import names
+from gradwire_workers.commands import verbs
 from gradwire_workers.fleet import Fleet
-from gradwire_workers.schema import quoted
-from gradwire_workers.session import verbs
+from gradwire_workers.runtime import names
+from gradwire_workers.runtime.schema import quoted
 from gradwire_workers.store import tokens as store
 
 PREFIX = "gwt_"

@@ -6,16 +6,16 @@ import re
 
 from gradwire.errors import Invalid
 from gradwire_workers.backends.backend import Backend
-from gradwire_workers.backends.numba_backend import NumbaBackend
-from gradwire_workers.backends.numpy_backend import NumpyBackend
-from gradwire_workers.schema import quoted
+from gradwire_workers.backends.cpu.numba_backend import NumbaBackend
+from gradwire_workers.backends.cpu.numpy_backend import NumpyBackend
+from gradwire_workers.runtime.schema import quoted
 
 
 def _cuda(index: int, wait: bool) -> Backend:
     if importlib.util.find_spec("cupy") is None:
         raise Invalid("CuPy is not installed; gradwire[cuda12] and gradwire[cuda13] bring it")
     try:
-        from gradwire_workers.backends.cuda_backend import CudaBackend
+        from gradwire_workers.backends.cuda.backend import CudaBackend
 
         return CudaBackend(index, wait=wait)
     except Exception as error:  # a missing driver, card or compiler each fail in their own way

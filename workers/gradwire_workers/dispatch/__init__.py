@@ -2,8 +2,8 @@
 
 from typing import Protocol
 
-from gradwire_workers.session.command import Command, Reply
-from gradwire_workers.store.blobs import Payload
+from gradwire_workers.commands.messages import Command, Reply
+from gradwire_workers.store.blobs.payload import Payload
 
 
 class Dispatcher(Protocol):

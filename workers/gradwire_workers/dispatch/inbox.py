@@ -7,14 +7,13 @@ from collections import OrderedDict
 from gradwire.dtypes import Tensor
 from gradwire.errors import Error, NoRoom
 from gradwire_workers.dispatch import mailbox
+from gradwire_workers.dispatch.large_replies import Parcel
 from gradwire_workers.dispatch.mailbox import Answer, Order, Pull
-from gradwire_workers.dispatch.parcels import Parcel
 from gradwire_workers.engine.engine import Engine
-from gradwire_workers.store import blobs
-from gradwire_workers.store.blobs import Payload
+from gradwire_workers.redis.link import Link
+from gradwire_workers.runtime.tasks import Tasks
+from gradwire_workers.store.blobs.payload import Payload, Unreadable
 from gradwire_workers.store.journal import Ticket, Unstaged, Withdrawn
-from gradwire_workers.store.link import Link
-from gradwire_workers.tasks import Tasks
 
 _log = logging.getLogger("gradwire.inbox")
 
@@ -71,7 +70,7 @@ class Inbox:
         name = order.command.session
         try:
             payload = await Payload.fetch(self._link, name, order.blob) if order.blob else None
-        except blobs.Unreadable:
+        except Unreadable:
             raise Unstaged from None
         except MemoryError:
             raise NoRoom("the worker has no memory for this request") from None

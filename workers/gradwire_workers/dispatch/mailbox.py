@@ -9,11 +9,11 @@ from typing import Any
 
 import msgspec
 
-from gradwire_workers.session.command import Command
-from gradwire_workers.store import keys
-from gradwire_workers.store.blobs import Blob
-from gradwire_workers.store.link import Link
-from gradwire_workers.store.script import Script
+from gradwire_workers.commands.messages import Command
+from gradwire_workers.redis import keys
+from gradwire_workers.redis.link import Link
+from gradwire_workers.redis.script import Script
+from gradwire_workers.store.blobs.payload import Blob
 
 _log = logging.getLogger("gradwire.mailbox")
 

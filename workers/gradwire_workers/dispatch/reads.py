@@ -8,14 +8,14 @@ from contextlib import suppress
 from functools import partial
 
 from gradwire.errors import Error, NotFound
-from gradwire_workers.batcher import Batcher
+from gradwire_workers.commands import verbs
+from gradwire_workers.commands.messages import UNCHANGED, Command, Reply
 from gradwire_workers.dispatch import Dispatcher
-from gradwire_workers.schema import quoted
-from gradwire_workers.session import verbs
-from gradwire_workers.session.command import UNCHANGED, Command, Reply
+from gradwire_workers.redis.link import Link
+from gradwire_workers.runtime.batcher import Batcher
+from gradwire_workers.runtime.schema import quoted
+from gradwire_workers.runtime.tasks import Tasks
 from gradwire_workers.store import index
-from gradwire_workers.store.link import Link
-from gradwire_workers.tasks import Tasks
 
 _POLL_S = 0.02
 _POLL_S_A_SESSION = 0.001

@@ -9,9 +9,9 @@ import msgspec
 
 from gradwire.errors import Unavailable
 from gradwire_workers.engine.engine import Engine
-from gradwire_workers.store import keys
-from gradwire_workers.store.link import Link
-from gradwire_workers.store.script import Script
+from gradwire_workers.redis import keys
+from gradwire_workers.redis.link import Link
+from gradwire_workers.redis.script import Script
 
 BEAT_S = 0.25
 DEAD_S = 3.0

@@ -9,17 +9,18 @@ import msgspec
 import numpy as np
 
 from gradwire.errors import Error, NoRoom, NotFound, Unavailable
-from gradwire_workers.dispatch import mailbox, parcels
+from gradwire_workers.commands import verbs
+from gradwire_workers.commands.messages import Command, Reply
+from gradwire_workers.dispatch import large_replies, mailbox
 from gradwire_workers.dispatch.mailbox import RESEND_S, Answer, Order
 from gradwire_workers.dispatch.roster import Roster
-from gradwire_workers.session import verbs
-from gradwire_workers.session.command import Command, Reply
-from gradwire_workers.store import journal, keys
-from gradwire_workers.store.blobs import Payload
+from gradwire_workers.redis import keys
+from gradwire_workers.redis.link import Link
+from gradwire_workers.redis.script import Script
+from gradwire_workers.runtime.tasks import Tasks
+from gradwire_workers.store import journal
+from gradwire_workers.store.blobs.payload import Payload
 from gradwire_workers.store.journal import Unstaged, Withdrawn
-from gradwire_workers.store.link import Link
-from gradwire_workers.store.script import Script
-from gradwire_workers.tasks import Tasks
 
 _TRUST_OWNER_S = 1.0
 _PATIENCE_S = 600.0
@@ -105,7 +106,7 @@ class Router:
                 return await self._remotely(owner, order, payload, give_up)
             except Withdrawn:
                 await asyncio.sleep(min(0.01 * attempts, RESEND_S))
-            except parcels.ReplyLost:
+            except large_replies.ReplyLost:
                 if (lost_replies := lost_replies + 1) == _MOST_LOST_REPLIES:
                     raise
             except Unstaged:
@@ -164,7 +165,7 @@ class Router:
             payload.adopted()
         body = None if answer.body is None else np.frombuffer(answer.body, np.uint8)
         if answer.parcel_bytes:
-            body = await parcels.receive(
+            body = await large_replies.receive(
                 self._link, self._id, owner, answer, lambda: owner in self._roster.workers
             )
         return Reply(answer.status, answer.fields, body, answer.head)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from gradwire.errors import NoRoom, Overloaded
 from gradwire_workers.engine.resident import LOG_ALLOWANCE_BYTES, Resident
-from gradwire_workers.schema import quoted
+from gradwire_workers.runtime.schema import quoted
 
 _SESSION_OVERHEAD_BYTES = 8 << 10
 _RECEIPT_BYTES = 600

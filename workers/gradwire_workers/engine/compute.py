@@ -9,8 +9,8 @@ from itertools import islice
 from typing import TypeVar, TypeVarTuple
 
 from gradwire_workers.backends import Backend, Update
-from gradwire_workers.batcher import Batcher
 from gradwire_workers.engine.turns import Turns
+from gradwire_workers.runtime.batcher import Batcher
 from gradwire_workers.session.arrays import Pending
 from gradwire_workers.session.entry import require_finite
 

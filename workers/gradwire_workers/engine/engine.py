@@ -10,6 +10,8 @@ import xxhash
 
 from gradwire.errors import Conflict, Damaged, Error, Invalid, KeyReused, NoRoom, Unavailable
 from gradwire_workers.backends import Backend
+from gradwire_workers.commands import verbs
+from gradwire_workers.commands.messages import UNCHANGED, Command, Reply
 from gradwire_workers.engine import loader
 from gradwire_workers.engine.cache import Cache
 from gradwire_workers.engine.compute import Compute, Spoiled
@@ -17,13 +19,11 @@ from gradwire_workers.engine.resident import Resident
 from gradwire_workers.engine.snapshots import Snapshots
 from gradwire_workers.engine.turns import Turns
 from gradwire_workers.engine.writer import Writer
-from gradwire_workers.schema import quoted
-from gradwire_workers.session import verbs
-from gradwire_workers.session.command import UNCHANGED, Command, Reply
+from gradwire_workers.redis.link import Link
+from gradwire_workers.runtime.schema import quoted
 from gradwire_workers.store import journal
-from gradwire_workers.store.blobs import Payload
+from gradwire_workers.store.blobs.payload import Payload
 from gradwire_workers.store.journal import HeadMoved, Ticket
-from gradwire_workers.store.link import Link
 from gradwire_workers.store.records import Receipt
 
 _MOST_RELOADS = 8

@@ -7,11 +7,12 @@ from gradwire.dtypes import Tensor
 from gradwire_workers.engine.cache import Cache
 from gradwire_workers.engine.compute import Compute
 from gradwire_workers.engine.resident import Resident, log_cost
+from gradwire_workers.redis.link import Link
 from gradwire_workers.session.arrays import Arrays, Inputs
 from gradwire_workers.session.entry import Entry, evolve
 from gradwire_workers.session.state import Session
-from gradwire_workers.store import blobs, journal
-from gradwire_workers.store.link import Link
+from gradwire_workers.store import journal
+from gradwire_workers.store.blobs import payload
 
 
 async def load(link: Link, compute: Compute, cache: Cache, name: str, with_arrays: bool) -> Resident | None:
@@ -32,8 +33,8 @@ async def load(link: Link, compute: Compute, cache: Cache, name: str, with_array
     session = Session()
     for record in stored.records:
         try:
-            body = await blobs.load(link, name, record.blob) if record.blob else None
-        except blobs.Unreadable as error:
+            body = await payload.load(link, name, record.blob) if record.blob else None
+        except payload.Unreadable as error:
             # Another worker's snapshot may have freed this blob since the log was read.
             again = await journal.load(link, name)
             if again is None or all(other.blob != record.blob for other in again.records):

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from gradwire_workers.session.arrays import Arrays
 from gradwire_workers.session.state import Session
-from gradwire_workers.store.blobs import Blob
+from gradwire_workers.store.blobs.payload import Blob
 from gradwire_workers.store.journal import RECEIPT_S, Write
 from gradwire_workers.store.records import Receipt
 

@@ -9,11 +9,11 @@ from gradwire_workers.engine.cache import Cache
 from gradwire_workers.engine.compute import Compute
 from gradwire_workers.engine.resident import Resident
 from gradwire_workers.engine.turns import Turns
+from gradwire_workers.redis.link import Link
+from gradwire_workers.runtime.tasks import Tasks
 from gradwire_workers.session.entry import Entry, snapshot
 from gradwire_workers.store import journal
-from gradwire_workers.store.blobs import Payload
-from gradwire_workers.store.link import Link
-from gradwire_workers.tasks import Tasks
+from gradwire_workers.store.blobs.payload import Payload
 
 _log = logging.getLogger("gradwire.snapshots")
 

@@ -8,20 +8,21 @@ from typing import Any
 
 from gradwire.dtypes import Tensor
 from gradwire.errors import NoRoom
+from gradwire_workers.commands import lifecycle
+from gradwire_workers.commands.decision import Decision, Request
+from gradwire_workers.commands.messages import Command, Reply
+from gradwire_workers.commands.verbs import VERBS, answer, decide
 from gradwire_workers.engine.cache import Cache
 from gradwire_workers.engine.compute import Compute
 from gradwire_workers.engine.resident import Resident, log_cost
 from gradwire_workers.engine.snapshots import Snapshots
-from gradwire_workers.session import lifecycle
+from gradwire_workers.redis import keys
+from gradwire_workers.redis.link import Link
 from gradwire_workers.session.arrays import Arrays, Pending
-from gradwire_workers.session.command import Command, Reply
-from gradwire_workers.session.decision import Decision, Request
 from gradwire_workers.session.entry import Entry, evolve, reproducible, results
 from gradwire_workers.session.state import Session
-from gradwire_workers.session.verbs import VERBS, answer, decide
-from gradwire_workers.store import index, journal, keys
-from gradwire_workers.store.blobs import Payload
-from gradwire_workers.store.link import Link
+from gradwire_workers.store import index, journal
+from gradwire_workers.store.blobs.payload import Payload
 from gradwire_workers.store.records import Receipt, new_head
 
 _SPARE_REDIS_BYTES = 2 << 20

@@ -6,7 +6,7 @@ import numpy as np
 
 from gradwire.dtypes import Tensor
 from gradwire_workers.backends import Array, Backend
-from gradwire_workers.backends.threads import spread
+from gradwire_workers.backends.cpu.threads import spread
 
 # What gives the float64 values of a flat tensor, for any part of it.
 Values = Callable[[slice], Array]

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, model_validator
 
 from gradwire.errors import Invalid
-from gradwire_workers.schema import Count, Model
+from gradwire_workers.runtime.schema import Count, Model
 
 MOST_CLIENTS = 100_000
 

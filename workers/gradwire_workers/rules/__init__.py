@@ -2,7 +2,7 @@
 
 from gradwire_workers.rules.registry import catalog, from_key, resolve, resolve_schedule, schedule_catalog
 from gradwire_workers.rules.rule import Progress, Rule, Slot
-from gradwire_workers.rules.schedule import Schedule
+from gradwire_workers.rules.schedule_base import Schedule
 
 __all__ = [
     "Progress",

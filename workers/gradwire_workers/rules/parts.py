@@ -8,7 +8,7 @@ from pydantic import model_validator
 from gradwire_workers.rules.named import Decay
 from gradwire_workers.rules.rule import Memory, Rule, Scalars
 from gradwire_workers.rules.stages import Value
-from gradwire_workers.schema import NonNegative
+from gradwire_workers.runtime.schema import NonNegative
 
 
 def ratio(numerator: Value, denominator: Value, eps: float) -> Value:

@@ -13,8 +13,8 @@ import msgspec
 from gradwire.errors import Invalid
 from gradwire_workers.rules import optimizers, schedules
 from gradwire_workers.rules.rule import Name, Rule
-from gradwire_workers.rules.schedule import Schedule
-from gradwire_workers.schema import quoted, suggestion, unboxed
+from gradwire_workers.rules.schedule_base import Schedule
+from gradwire_workers.runtime.schema import quoted, suggestion, unboxed
 
 # What a library does in all of its optimizers.
 CONVENTIONS: dict[str, dict[str, Any]] = {

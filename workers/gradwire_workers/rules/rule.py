@@ -11,7 +11,7 @@ from pydantic import Field
 from gradwire.errors import Invalid
 from gradwire_workers.rules.named import Named
 from gradwire_workers.rules.stages import Stages, Value
-from gradwire_workers.schema import NonNegative
+from gradwire_workers.runtime.schema import NonNegative
 
 Memory = dict[str, float]
 Scalars = dict[str, float]

@@ -10,8 +10,8 @@ from pydantic import Field, model_validator
 
 from gradwire_workers.rules.named import Decay, Fraction, Length
 from gradwire_workers.rules.rule import Rule
-from gradwire_workers.rules.schedule import Schedule
-from gradwire_workers.schema import Count, NonNegative, Positive
+from gradwire_workers.rules.schedule_base import Schedule
+from gradwire_workers.runtime.schema import Count, NonNegative, Positive
 
 
 def _cosine(share: float) -> float:

@@ -8,10 +8,10 @@ import msgspec
 from gradwire.dtypes import Tensor
 from gradwire.errors import NotFinite
 from gradwire_workers.rules import from_key
-from gradwire_workers.schema import quoted
+from gradwire_workers.runtime.schema import quoted
 from gradwire_workers.session.arrays import Arrays, Inputs, Pending, state_name
-from gradwire_workers.session.effects import Assign, Effect, Step
-from gradwire_workers.session.round_effects import KeepPulls
+from gradwire_workers.session.effects.federated import KeepPulls
+from gradwire_workers.session.effects.step import Assign, Effect, Step
 from gradwire_workers.session.state import Session
 
 _TYPES = {field.name: field.type for field in msgspec.structs.fields(Session)}

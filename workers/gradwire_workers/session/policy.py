@@ -8,7 +8,7 @@ from typing import Any
 
 from gradwire.errors import Invalid
 from gradwire_workers.rules import Rule, resolve, resolve_schedule
-from gradwire_workers.schema import quoted, suggestion, unboxed
+from gradwire_workers.runtime.schema import quoted, suggestion, unboxed
 from gradwire_workers.session.settings import DEFAULT_BUFFERS, Changes, Group, Settings, StoredSettings
 
 

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, model_validator
 
 from gradwire_workers.federation.settings import Federation
-from gradwire_workers.schema import Count, Model, NonNegative, Positive
+from gradwire_workers.runtime.schema import Count, Model, NonNegative, Positive
 
 Pattern = Annotated[str, Field(min_length=1, max_length=4096)]
 FloatName = Literal["float64", "float32", "float16", "bfloat16"]

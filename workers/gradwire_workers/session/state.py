@@ -9,7 +9,7 @@ from gradwire.dtypes import BY_CODE, FLOATS, DType
 from gradwire.errors import Conflict, Invalid
 from gradwire_workers.federation.settings import Federation
 from gradwire_workers.rules import Progress
-from gradwire_workers.schema import quoted, suggestion
+from gradwire_workers.runtime.schema import quoted, suggestion
 from gradwire_workers.session.policy import Policy, policy_of
 
 FORMAT = 2

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator
 
 from gradwire.dtypes import LARGEST, DType, is_float
 from gradwire_workers.federation.sums import Term
-from gradwire_workers.session import rounding
+from gradwire_workers.session import precision
 from gradwire_workers.session.arrays import Arrays, Inputs
 from gradwire_workers.session.state import Session
 
@@ -35,7 +35,7 @@ def _compare(term: Term, arrays: Arrays, name: str, sent: DType, served: DType) 
     if is_float(sent) and sent.itemsize < master.dtype.itemsize:
         # Beyond the narrow dtype's range the base would round to infinity.
         base = master.clip(-LARGEST[sent], LARGEST[sent]) if LARGEST[sent] < LARGEST[served] else master
-        term.base = rounding.through(arrays.backend, base, sent)
+        term.base = precision.through(arrays.backend, base, sent)
     elif served != master.dtype:
         # This client may have read the master or its rounding. An element that it left alone shows which.
-        term.value = rounding.keep_echoes(arrays.backend, master, term.value, [served])
+        term.value = precision.keep_echoes(arrays.backend, master, term.value, [served])

@@ -11,9 +11,9 @@ from typing import Any
 import msgspec
 
 from gradwire.errors import Damaged
-from gradwire_workers.schema import quoted
-from gradwire_workers.store import keys
-from gradwire_workers.store.link import Link
+from gradwire_workers.redis import keys
+from gradwire_workers.redis.link import Link
+from gradwire_workers.runtime.schema import quoted
 
 _SCAN = 2000
 _SWEEP = 32

@@ -6,15 +6,16 @@ from typing import Any, NamedTuple
 import msgspec
 
 from gradwire.errors import Damaged, Error, KeyReused, Unavailable
-from gradwire_workers.schema import quoted
-from gradwire_workers.session.command import Command
+from gradwire_workers.commands.messages import Command
+from gradwire_workers.redis import keys
+from gradwire_workers.redis.link import Link
+from gradwire_workers.redis.script import Call
+from gradwire_workers.runtime.schema import quoted
 from gradwire_workers.session.entry import Entry
 from gradwire_workers.session.state import FORMAT
-from gradwire_workers.store import index, keys, scripts
-from gradwire_workers.store.blobs import Payload, Unreadable
-from gradwire_workers.store.link import Link
+from gradwire_workers.store import index, session_scripts
+from gradwire_workers.store.blobs.payload import Payload, Unreadable
 from gradwire_workers.store.records import HEAD_LENGTH, Receipt, Record, decode_receipt, encode
-from gradwire_workers.store.script import Call
 
 RECEIPT_S = 15 * 60
 
@@ -150,7 +151,7 @@ async def commit(link: Link, name: str, write: Write) -> None:
         header["history"] = write.history["version"]
     record = Record(write.entry, payload.blob if payload else None).dump(write.head)
     inherited = [part for key, receipt in write.inherited.items() for part in (key, encode(receipt))]
-    call = scripts.COMMIT(
+    call = session_scripts.COMMIT(
         prefix, encode(header), record, encode(write.receipt), encode(write.history), *inherited
     )
     await _judge(link, prefix, call, payload)
@@ -161,7 +162,10 @@ async def install(link: Link, name: str, head: str, position: int, entry: Entry,
     prefix = keys.session(name)
     record = Record(entry, await payload.stage()).dump(head)
     await _judge(
-        link, prefix, scripts.INSTALL(prefix, encode(_header(head, position, payload)), record), payload
+        link,
+        prefix,
+        session_scripts.INSTALL(prefix, encode(_header(head, position, payload)), record),
+        payload,
     )
 
 
@@ -179,7 +183,9 @@ async def delete(
     if found is None or session_id not in (None, found.decode()):
         return False
     header = _header("", 0, None, ticket) | {"id": found.decode(), "remember_s": RECEIPT_S}
-    await _judge(link, prefix, scripts.DELETE(prefix, encode(header | ({"key": key} if key else {}))), None)
+    await _judge(
+        link, prefix, session_scripts.DELETE(prefix, encode(header | ({"key": key} if key else {}))), None
+    )
     await index.remove(link, name, found.decode())
     return True
 

@@ -7,7 +7,7 @@ import msgspec
 import xxhash
 
 from gradwire_workers.session.entry import Entry
-from gradwire_workers.store.blobs import Blob, Unreadable
+from gradwire_workers.store.blobs.payload import Blob, Unreadable
 
 HEAD_LENGTH = 16
 

@@ -2,9 +2,9 @@
 
 import msgspec
 
-from gradwire_workers.store import keys
-from gradwire_workers.store.link import Link
-from gradwire_workers.store.script import Script
+from gradwire_workers.redis import keys
+from gradwire_workers.redis.link import Link
+from gradwire_workers.redis.script import Script
 
 # ARGV: digest, grant, the most grants that a session may hold.
 _ADD = Script(

@@ -14,7 +14,7 @@ from gradwire.client import Client, Session
 from gradwire.errors import Invalid
 from gradwire.torch import _extras, _ranks, _rules, _state
 from gradwire.torch._extras import Extras, without_extras
-from gradwire.torch._link import Link
+from gradwire.torch._sync import Link
 from gradwire.torch._weights import Weights
 
 

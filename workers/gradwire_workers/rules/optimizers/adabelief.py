@@ -3,7 +3,7 @@ from typing import Any
 from gradwire_workers.rules.parts import Moments
 from gradwire_workers.rules.rule import Memory, Name, Scalars
 from gradwire_workers.rules.stages import Value
-from gradwire_workers.schema import NonNegative
+from gradwire_workers.runtime.schema import NonNegative
 
 
 class AdaBelief(Moments):

@@ -6,7 +6,7 @@ from gradwire_workers.rules.named import Fraction
 from gradwire_workers.rules.parts import ratio
 from gradwire_workers.rules.rule import Memory, Name, Rule, Scalars
 from gradwire_workers.rules.stages import Value
-from gradwire_workers.schema import NonNegative
+from gradwire_workers.runtime.schema import NonNegative
 
 
 class Adadelta(Rule):

@@ -7,7 +7,7 @@ from pydantic import Field
 from gradwire_workers.rules.named import Decay
 from gradwire_workers.rules.rule import Memory, Name, Rule, Scalars, Shape, Slot
 from gradwire_workers.rules.stages import Begin, Fused, Norms, Stages, Value, descend
-from gradwire_workers.schema import Count, NonNegative, Positive
+from gradwire_workers.runtime.schema import Count, NonNegative, Positive
 
 _ADDED = {"eps": (1e-30, 1e-3), "eps_mode": "added"}
 

@@ -3,7 +3,7 @@ from typing import Any, Literal
 from gradwire_workers.rules.parts import Accumulating, ratio, root
 from gradwire_workers.rules.rule import Memory, Name, Scalars
 from gradwire_workers.rules.stages import Value
-from gradwire_workers.schema import NonNegative
+from gradwire_workers.runtime.schema import NonNegative
 
 
 class Adagrad(Accumulating):

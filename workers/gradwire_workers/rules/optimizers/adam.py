@@ -5,7 +5,7 @@ import numpy as np
 from gradwire_workers.rules.parts import Accumulating, Moments
 from gradwire_workers.rules.rule import Memory, Name, Scalars
 from gradwire_workers.rules.stages import Value
-from gradwire_workers.schema import Count
+from gradwire_workers.runtime.schema import Count
 
 _KERAS = {"eps": 1e-7, "eps_mode": "hat"}
 _OPTAX = {"amsgrad_correction": "before"}

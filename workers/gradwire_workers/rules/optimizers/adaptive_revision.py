@@ -4,7 +4,7 @@ import numpy as np
 
 from gradwire_workers.rules.rule import Memory, Name, Rule, Scalars
 from gradwire_workers.rules.stages import Value
-from gradwire_workers.schema import NonNegative, Positive
+from gradwire_workers.runtime.schema import NonNegative, Positive
 
 
 class AdaptiveRevision(Rule):

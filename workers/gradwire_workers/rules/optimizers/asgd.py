@@ -4,7 +4,7 @@ import numpy as np
 
 from gradwire_workers.rules.rule import Memory, Name, Rule, Scalars
 from gradwire_workers.rules.stages import Value
-from gradwire_workers.schema import NonNegative
+from gradwire_workers.runtime.schema import NonNegative
 
 
 class ASGD(Rule):

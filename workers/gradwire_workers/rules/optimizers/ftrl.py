@@ -6,7 +6,7 @@ from pydantic import Field
 from gradwire_workers.rules.parts import ratio
 from gradwire_workers.rules.rule import Memory, Name, Rule, Scalars
 from gradwire_workers.rules.stages import Value
-from gradwire_workers.schema import NonNegative
+from gradwire_workers.runtime.schema import NonNegative
 
 
 class FTRL(Rule):

@@ -3,7 +3,7 @@ from typing import Any
 from gradwire_workers.rules.parts import HeavyBall, trust
 from gradwire_workers.rules.rule import Name
 from gradwire_workers.rules.stages import Begin, Fused, Norms, Stages, Value
-from gradwire_workers.schema import NonNegative
+from gradwire_workers.runtime.schema import NonNegative
 
 
 class LARS(HeavyBall):

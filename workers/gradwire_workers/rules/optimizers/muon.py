@@ -8,7 +8,7 @@ from gradwire_workers.rules.named import Decay
 from gradwire_workers.rules.parts import moment_weights
 from gradwire_workers.rules.rule import Memory, Name, Rule, Scalars, Shape, Slot
 from gradwire_workers.rules.stages import Begin, Fused, Norms, Stages, Value, descend
-from gradwire_workers.schema import Positive
+from gradwire_workers.runtime.schema import Positive
 
 
 class Muon(Rule):

@@ -3,7 +3,7 @@ from typing import Literal
 
 from gradwire_workers.rules.parts import Moments
 from gradwire_workers.rules.rule import Memory, Name
-from gradwire_workers.schema import NonNegative
+from gradwire_workers.runtime.schema import NonNegative
 
 
 class Nadam(Moments):

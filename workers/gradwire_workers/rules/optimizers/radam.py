@@ -5,7 +5,7 @@ from pydantic import Field
 
 from gradwire_workers.rules.parts import Moments
 from gradwire_workers.rules.rule import Memory, Name, Scalars
-from gradwire_workers.schema import Positive
+from gradwire_workers.runtime.schema import Positive
 
 
 class RAdam(Moments):

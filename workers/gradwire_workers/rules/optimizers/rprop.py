@@ -5,7 +5,7 @@ from pydantic import Field, model_validator
 
 from gradwire_workers.rules.rule import Memory, Name, Rule, Scalars
 from gradwire_workers.rules.stages import Value
-from gradwire_workers.schema import NonNegative, Positive
+from gradwire_workers.runtime.schema import NonNegative, Positive
 
 
 class Rprop(Rule):

@@ -5,7 +5,7 @@ import numpy as np
 from gradwire_workers.rules.optimizers.adam import Adam
 from gradwire_workers.rules.rule import Name
 from gradwire_workers.rules.stages import Value
-from gradwire_workers.schema import NonNegative
+from gradwire_workers.runtime.schema import NonNegative
 
 _FEDERATED = {"lr": 0.01, "betas": (0.9, 0.99), "bias_correction": False}
 

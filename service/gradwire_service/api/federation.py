@@ -1,0 +1,41 @@
+"""Federated contributions, and steering the open round."""
+
+from fastapi import Request, Response
+from pydantic import Field
+
+from gradwire_service.api import schemas, submit
+from gradwire_service.http import admission
+from gradwire_service.http.routing import connection_of, context_of, header_of, route, session_of
+from gradwire_workers.contract import VERBS
+
+
+class Contributed(schemas.Written):
+    received: int = Field(description="The contributions to its round, this one included.")
+    quorum: int | None = Field(description="How many close the round.")
+    ignored: list[str] = Field(
+        [], description="What was sent and is not used: frozen tensors, and more under privacy."
+    )
+    parameters: schemas.Tensors = Field({}, description="In elastic mode: the client's next parameters.")
+
+
+@route("POST", "/v1/sessions/{name}/updates", {200: Contributed}, body=VERBS["contribute"])
+async def contribute(request: Request) -> Response:
+    """Contribute to a federated session
+
+    Send one of `parameters`, `deltas` and `gradients`. Once it is answered, the contribution is durable.
+    Then wait for the next version with `GET parameters?after=`.
+    """
+    size = int(header_of(request, b"content-length") or 0)
+    if not admission.LEAST_BYTES <= size <= context_of(request).config.body_bytes:
+        return await submit.run(request, "contribute")
+    async with admission.door_of(session_of(request)).entered(connection_of(request), size):
+        return await submit.run(request, "contribute")
+
+
+@route("POST", "/v1/sessions/{name}/round", {200: schemas.Written}, body=VERBS["round"])
+async def steer_round(request: Request) -> Response:
+    """Close or abandon the open round, or set its cohort
+
+    Abandoning drops the round's contributions and leaves the version as it is.
+    """
+    return await submit.run(request, "round")

@@ -1,0 +1,70 @@
+"""Turns a request into a command for the workers, and their reply into a response."""
+
+from typing import Any
+
+from fastapi import Request, Response
+from msgspec.structs import replace
+
+from gradwire.dtypes import Tensor
+from gradwire.errors import Invalid
+from gradwire_service.http import access, bodies, responses
+from gradwire_service.http.routing import NoQuery, context_of, fleet_of, header_of, query_of, session_of
+from gradwire_workers.contract import VERBS, Command, Payload
+
+_LONGEST_KEY = 255
+_STATES = 8
+
+
+def idempotency_of(request: Request) -> tuple[str, int]:
+    # The header is a quoted string by its draft standard, and a bare one by common use.
+    key = header_of(request, b"idempotency-key").strip('"')
+    sequence = header_of(request, b"idempotency-sequence") or "0"
+    if len(key) > _LONGEST_KEY:
+        raise Invalid(f"an Idempotency-Key has at most {_LONGEST_KEY} characters")
+    if not (sequence.isascii() and sequence.isdecimal() and len(sequence) < 16):
+        raise Invalid("Idempotency-Sequence must be a whole number of at most 15 digits")
+    return key, int(sequence)
+
+
+def command_of(request: Request, verb: str, **options: Any) -> Command:
+    if not options and request.scope["query_string"]:
+        query_of(request, NoQuery)
+    command = Command(
+        verb,
+        session_of(request),
+        *idempotency_of(request),
+        minimal="return=minimal" in header_of(request, b"prefer"),
+        limits=context_of(request).config.tensor_limits,
+        **options,
+    )
+    if verb in ("restore", "load", "checkpoint"):
+        # A checkpoint lists each tensor's state too, and must go back in if the tensors themselves did.
+        command.limits = replace(command.limits, header_bytes=_STATES * command.limits.header_bytes)
+    if participant := request.scope.get("gradwire.participant"):
+        command.client, command.session_id = participant.client, participant.session_id
+    return command
+
+
+async def run(request: Request, verb: str, **options: Any) -> Response:
+    """Serves a request whose body is the verb's."""
+    fleet, command = fleet_of(request), command_of(request, verb, **options)
+    staged: list[Payload] = []
+
+    def stage(buffer: Tensor) -> Payload:
+        staged.append(fleet.payload(command.session, buffer))
+        return staged[0]
+
+    try:
+        body = await bodies.receive(request, VERBS[verb].tensors, stage)
+        if command.client is not None:
+            await access.confirm(request.scope)
+    except BaseException:
+        for payload in staged:
+            fleet.release(payload)
+        raise
+    command.from_json = not body.binary
+    reply = await fleet.submit(command, staged[0])
+    response = await responses.render(reply, responses.wants_binary(request, body.binary), body.flat)
+    if command.minimal:
+        response.raw_headers.append((b"preference-applied", b"return=minimal"))
+    return response

@@ -1,0 +1,1 @@
+"""Requests in, responses out: access, limits, bodies and connections."""

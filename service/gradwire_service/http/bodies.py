@@ -1,0 +1,151 @@
+"""Receives a request's body, in either format, as one safetensors buffer."""
+
+import asyncio
+from collections.abc import Callable, Collection
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+from fastapi import Request
+
+from gradwire import buffers, codec
+from gradwire.dtypes import Tensor
+from gradwire.errors import TooLarge, Unreadable, UnsupportedMediaType
+from gradwire_service.http.routing import connection_of, context_of, header_of
+from gradwire_service.json import reader, tensors
+from gradwire_service.limits import SMALL_BYTES, Limits
+from gradwire_workers.contract import Payload
+from gradwire_workers.runtime.schema import quoted
+
+BINARY_TYPES = (codec.MEDIA_TYPE, "application/octet-stream")
+# curl's and fetch's defaults are JSON too.
+_JSON_TYPES = ("", "application/json", "application/x-www-form-urlencoded", "text/plain", "text/json")
+_ON_THE_LOOP_BYTES = 1 << 18
+_BYTES_A_NUMBER = 16  # a double as it is parsed, and again in the finished buffer
+
+# Threads of their own, so that a queue of large JSON bodies delays no other work that needs one.
+_parsers = ThreadPoolExecutor(2, "json")
+
+Stage = Callable[[Tensor], Payload]
+
+
+@dataclass(slots=True)
+class Body:
+    data: Tensor
+    binary: bool
+    flat: Collection[str] = ()
+
+
+def is_binary(request: Request) -> bool:
+    kind = header_of(request, b"content-type").partition(";")[0].strip().lower()
+    if header_of(request, b"content-encoding") not in ("", "identity"):
+        raise UnsupportedMediaType("compressed bodies are not read; send it without Content-Encoding")
+    if kind in BINARY_TYPES or kind in _JSON_TYPES or kind.endswith("+json"):
+        return kind in BINARY_TYPES
+    hint = "; with curl, use --data-binary @FILE instead of -F" if kind.startswith("multipart/") else ""
+    raise UnsupportedMediaType(
+        f"Content-Type is {quoted(kind)}; send application/json or {codec.MEDIA_TYPE}{hint}"
+    )
+
+
+async def receive(request: Request, tensor_fields: Collection[str], stage: Stage | None = None) -> Body:
+    """`stage` is called with the final buffer, as early as it exists, so that staging overlaps the upload."""
+    binary, declared = is_binary(request), header_of(request, b"content-length")
+    if declared:
+        _require_within(request, int(declared), binary, tensor_fields)
+        if int(declared) > SMALL_BYTES:
+            await connection_of(request).hold.take(int(declared) * (1 if binary else 2))
+        data = buffers.allocate(int(declared))
+        await _fill(request, data, stage(data) if stage and binary else None)
+    else:
+        data = await _gather(request, binary, tensor_fields)
+    # A model's file, sent with curl's default type. JSON cannot hold a zero byte, so this is no guess.
+    if binary or data[4:9].tobytes() == b"\0\0\0\0{":
+        body = Body(data, True)
+    elif data.size <= _ON_THE_LOOP_BYTES:
+        body = _transcode(data, tensor_fields, context_of(request).config.limits)
+    else:
+        loop, context = asyncio.get_running_loop(), context_of(request)
+        need = data.size + _BYTES_A_NUMBER * await loop.run_in_executor(_parsers, tensors.commas, data)
+        if need > context.memory.limit:
+            raise _too_large(f"reading this JSON takes {need} bytes", context.memory.limit, "--max-in-flight")
+        await connection_of(request).hold.take(need)
+        body = await loop.run_in_executor(_parsers, _transcode, data, tensor_fields, context.config.limits)
+    if stage and not (declared and binary):
+        stage(body.data)
+    return body
+
+
+async def fields(request: Request) -> codec.Fields:
+    """The body of a request that takes no tensors."""
+    return codec.decode((await receive(request, ())).data)[0]
+
+
+def _transcode(data: Tensor, tensor_fields: Collection[str], limits: Limits) -> Body:
+    document = reader.read(data, tensor_fields, limits)
+    return Body(codec.pack(document.fields, document.tensors), False, document.flat)
+
+
+async def _fill(request: Request, data: Tensor, payload: Payload | None) -> None:
+    filled = 0
+
+    def report(count: int) -> None:
+        nonlocal filled
+        filled = count
+        if payload:
+            payload.advance(count)
+
+    piece, more = await _next(request)
+    data.data[: len(piece)] = piece
+    report(len(piece))
+    if more:
+        connection_of(request).fill(data.data, filled, report)
+        await _next(request)
+    if filled != data.size:  # the rest of the buffer may hold someone else's bytes
+        raise Unreadable("the body is shorter than its Content-Length")
+
+
+async def _gather(request: Request, binary: bool, tensor_fields: Collection[str]) -> Tensor:
+    """A body of unknown length. Each piece is freed as it is copied into place."""
+    pieces, size, more = [bytearray()], 0, True
+    while more:
+        piece, more = await _next(request)
+        size += len(piece)
+        _require_within(request, size, binary, tensor_fields)
+        if size > SMALL_BYTES:
+            await connection_of(request).hold.take(size if binary else 2 * size)
+        if len(pieces[-1]) > SMALL_BYTES:
+            pieces.append(bytearray())
+        pieces[-1] += piece
+    data = buffers.allocate(size)
+    while pieces:
+        last = pieces.pop()
+        data.data[size - len(last) : size] = last
+        size -= len(last)
+        if pieces:
+            await asyncio.sleep(0)
+    return data
+
+
+async def _next(request: Request) -> tuple[bytes, bool]:
+    message = await request.receive()
+    if message["type"] != "http.request":
+        raise Unreadable("the connection closed before the body was whole")
+    return message["body"], message["more_body"]
+
+
+def _require_within(request: Request, size: int, binary: bool, tensor_fields: Collection[str]) -> None:
+    config = context_of(request).config
+    if not tensor_fields:
+        limit, flag = config.limits.fields_bytes, "--max-fields"
+    elif binary:
+        limit, flag = config.body_bytes, "--max-body"
+    else:
+        limit, flag = config.limits.json_bytes, f"--max-json; larger ones go as {codec.MEDIA_TYPE}"
+    if size > limit:
+        raise _too_large(f"the body has {size} bytes or more", limit, flag)
+    if size > SMALL_BYTES and size > config.in_flight_bytes:
+        raise _too_large(f"the body has {size} bytes or more", config.in_flight_bytes, "--max-in-flight")
+
+
+def _too_large(what: str, limit: int, flag: str) -> TooLarge:
+    return TooLarge(f"{what}, past the limit of {limit} bytes ({flag})")

@@ -1,0 +1,119 @@
+"""Sends replies and problems, in the format that the client asked for."""
+
+import asyncio
+from collections.abc import Callable, Collection, Iterator, Mapping
+from functools import partial
+from typing import Any
+
+import orjson
+from fastapi import Request, Response
+from starlette.types import Receive, Scope, Send
+
+from gradwire import codec
+from gradwire.errors import Error
+from gradwire_service.http.bodies import BINARY_TYPES
+from gradwire_service.http.routing import Sized, header_of
+from gradwire_service.http.uvicorn_peer import PROBLEM
+from gradwire_service.json import writer
+from gradwire_service.limits import SMALL_BYTES
+from gradwire_workers.contract import Reply
+
+JSON = "application/json"
+
+_SLICE_BYTES = 1 << 20
+_TLS_SLICE_BYTES = 1 << 17  # TLS shows progress only by whole slices, and a slow reader must not seem stalled
+
+
+class Whole(Sized):
+    """A body that is sent from where it lies."""
+
+    def __init__(self, status: int, media_type: str, data: bytes | memoryview, source: object = None) -> None:
+        self.status_code, self._data, self.size, self.source = status, data, len(data), source or data
+        self.raw_headers = [(b"content-type", media_type.encode()), (b"content-length", b"%d" % self.size)]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if self.size <= SMALL_BYTES and scope["method"] != "HEAD":
+            scope["gradwire.connection"].join_head_and_body()
+        await self.start(scope, send)
+        if self.size <= SMALL_BYTES:
+            await send({"type": "http.response.body", "body": self._data})
+            return
+        # In slices, since uvicorn applies back-pressure only between sends. The empty one waits for the rest.
+        most = _TLS_SLICE_BYTES if scope["scheme"] == "https" else _SLICE_BYTES
+        for start in range(0, self.size, most):
+            part = memoryview(self._data)[start : start + most]
+            await send({"type": "http.response.body", "body": part, "more_body": True})
+        await send({"type": "http.response.body"})
+
+
+class Printed(Sized):
+    """JSON that is printed as the client takes it. Other requests run between its pieces."""
+
+    def __init__(self, reply: Reply, size: int, write: Callable[[], Iterator[bytes | memoryview]]) -> None:
+        self.status_code, self.source, self.size, self._print = reply.status, reply, size, write
+        self.raw_headers = [(b"content-type", JSON.encode())]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        connection, text = scope["gradwire.connection"], bytearray()
+        if (
+            scope["http_version"] == "1.0"
+        ):  # it has no chunks, so the text is printed once just for its length
+            length = 0
+            for piece in self._print():
+                length += len(piece)
+                await asyncio.sleep(0)
+            self.raw_headers.append((b"content-length", b"%d" % length))
+        await self.start(scope, send)
+        for piece in self._print():
+            text += piece
+            if len(text) > SMALL_BYTES:
+                await send({"type": "http.response.body", "body": text, "more_body": True})
+                await asyncio.sleep(0)
+                text = bytearray()
+                if connection.transport.is_closing():
+                    connection.drop()
+                    return
+        await send({"type": "http.response.body", "body": text})
+
+
+def json(fields: Mapping[str, Any], status: int = 200) -> Response:
+    return Whole(status, JSON, orjson.dumps(fields))
+
+
+def problem(error: Error) -> Response:
+    response = Whole(error.status, PROBLEM, orjson.dumps(error.to_problem()))
+    if error.status in (429, 503):
+        response.raw_headers.append((b"retry-after", b"1"))
+    if error.status == 401:
+        response.raw_headers.append((b"www-authenticate", b"Bearer"))
+    return response
+
+
+def wants_binary(request: Request, otherwise: bool) -> bool:
+    accept = header_of(request, b"accept")
+    if accept == codec.MEDIA_TYPE:
+        return True
+    if accept in ("", "*/*"):
+        return otherwise
+    best, choice = 0.0, otherwise
+    for item in accept.lower().split(","):
+        kind, _, quality = (part.strip() for part in item.partition(";"))
+        digits = quality.removeprefix("q=")
+        weight = float(digits) if digits.replace(".", "", 1).isdecimal() else 1.0
+        if weight > best and (kind == JSON or kind in BINARY_TYPES):
+            best, choice = weight, kind != JSON
+    return choice
+
+
+async def render(reply: Reply, binary: bool, flat: Collection[str] = ()) -> Response:
+    """A reply with no tensors is always JSON."""
+    if reply.status == 204:
+        return Response(status_code=204)
+    if reply.body is None:
+        return json(reply.fields, reply.status)
+    if binary:
+        return Whole(reply.status, codec.MEDIA_TYPE, reply.body.data, reply)
+    write = partial(writer.write, reply.body, flat)
+    if reply.body.size <= SMALL_BYTES:
+        return Whole(reply.status, JSON, b"".join(write()))
+    return Printed(reply, reply.body.size, write)

@@ -1,0 +1,268 @@
+"""uvicorn's HTTP connection, with the bounds that it lacks: on headers, on slow peers and on their number.
+
+No request sets a timer. One sweep looks at all connections twice a second.
+"""
+
+import asyncio
+from collections.abc import Callable
+from typing import Any
+
+import httptools
+import orjson
+from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol, RequestResponseCycle
+
+from gradwire.errors import Error, Overloaded, TooLarge, TooSlow, Unreadable
+from gradwire_service.http.budget import Budget, Hold
+from gradwire_service.limits import HEAD_BYTES, Limits
+
+PROBLEM = "application/problem+json"
+
+SWEEP_S = 0.5
+_STALL_WHILE_WANTED_S = 3.0  # for a transfer that holds memory which others are waiting for
+_MOST_PIPELINED = 64
+_READ_BYTES = 1 << 20  # so that a piece is hashed while it is in the cache
+
+Progress = Callable[[int], None]
+
+
+class Connections:
+    """All connections of a server."""
+
+    def __init__(self, limits: Limits, memory: Budget) -> None:
+        self.limits, self.memory = limits, memory
+        self.open: dict[Connection, None] = {}  # oldest first
+
+    def protocol(self, **arguments: Any) -> "Connection":
+        return Connection(self, **arguments)
+
+    def add(self, connection: "Connection") -> None:
+        if len(self.open) >= self.limits.connections:
+            idle = next((other for other in self.open if other.is_idle), None)
+            if idle is None:
+                most = self.limits.connections
+                connection.drop(
+                    Overloaded(f"the server is at its limit of {most} connections (--max-connections)")
+                )
+                return
+            idle.drop()
+        self.open[connection] = None
+
+    async def sweep(self) -> None:
+        """Call it every `SWEEP_S`. Time is counted in sweeps, so a pause here is not held against peers."""
+        wanted = self.memory.is_wanted
+        for connection in [c for c in self.open if c.is_too_slow(wanted)]:
+            connection.drop(
+                TooSlow(
+                    f"the request fell {connection.behind_s:.0f} s behind the least rate of "
+                    f"{self.limits.rate_bytes} bytes a second (--min-rate, --max-stall-s)"
+                )
+            )
+
+
+class _Joining:
+    """A transport that sends its first write together with its second."""
+
+    def __init__(self, transport: asyncio.Transport) -> None:
+        self._transport, self._first = transport, b""
+        self.close, self.is_closing = transport.close, transport.is_closing
+
+    def write(self, data: bytes) -> None:
+        if self._first:
+            self._transport.write(self._first + data)
+        else:
+            self._first = data
+
+
+class _Filling(asyncio.BufferedProtocol):
+    """Stands in for a connection while the rest of a body is read into place, which spares three copies."""
+
+    def __init__(self, connection: "Connection", body: memoryview, filled: int, report: Progress) -> None:
+        self._connection, self._body, self._filled, self._report = connection, body, filled, report
+
+    def get_buffer(self, sizehint: int) -> memoryview:
+        return self._body[self._filled : self._filled + _READ_BYTES]
+
+    def buffer_updated(self, nbytes: int) -> None:
+        self._filled += nbytes
+        self._connection.moved_bytes += nbytes
+        self._report(self._filled)
+        if self._filled == len(self._body):
+            self._let_go()
+            self._connection.end_filling()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._let_go()
+        self._connection.connection_lost(exc)
+
+    def pause_writing(self) -> None:
+        self._connection.pause_writing()
+
+    def resume_writing(self) -> None:
+        self._connection.resume_writing()
+
+    def _let_go(self) -> None:
+        """The transport keeps this object, which must not keep the body."""
+        self._body, self._report = memoryview(b""), lambda _: None
+
+
+class Connection(HttpToolsProtocol):
+    """Each request finds it in its scope, as `gradwire.connection`."""
+
+    def __init__(self, group: Connections, **arguments: Any) -> None:
+        super().__init__(**arguments)
+        self._group = group
+        self.hold = Hold(group.memory)  # requests on one connection run in turn
+        self.when_lost: Callable[[], None] | None = None
+        self.moved_bytes = 0  # read, or handed to the transport
+        self.behind_s = 0.0
+        self._swept_bytes = self._head_bytes = 0
+        self._in_request = True
+        self._running: RequestResponseCycle | None = None
+
+    @property
+    def is_idle(self) -> bool:
+        return (not self.cycle or self.cycle.response_complete) and not self.transport.get_write_buffer_size()
+
+    def is_too_slow(self, memory_is_wanted: bool) -> bool:
+        limits, unsent = self._group.limits, self.transport.get_write_buffer_size()
+        moved, self._swept_bytes = self.moved_bytes - unsent - self._swept_bytes, self.moved_bytes - unsent
+        if not unsent and not (self._in_request and self._is_listening):
+            self.behind_s = 0.0
+            return False
+        self.behind_s = max(0.0, self.behind_s + SWEEP_S - moved / max(1, limits.rate_bytes))
+        pressed = memory_is_wanted and bool(self.hold) and self.behind_s > _STALL_WHILE_WANTED_S
+        return pressed or self.behind_s > limits.stall_s
+
+    @property
+    def _is_listening(self) -> bool:
+        return not self.flow.read_paused and not (self.cycle and self.cycle.waiting_for_100_continue)
+
+    def drop(self, error: Error | None = None) -> None:
+        """Closes, and says why if the peer is waiting for an answer that has not begun."""
+        cycle = self._running
+        self._group.open.pop(self, None)
+        answered = (
+            cycle and cycle.response_started and (cycle.scope is self.scope or not cycle.response_complete)
+        )
+        if self.transport.get_write_buffer_size():
+            self.transport.abort()
+        elif not self.transport.is_closing():
+            # An unused connection just closes, or its first request would take this for the answer.
+            if error and not answered and (self.moved_bytes or not isinstance(error, TooSlow)):
+                self.transport.write(_last_words(error))
+            self.transport.close()
+        self._tell_the_request()
+
+    def join_head_and_body(self) -> None:
+        """For a body of one small piece: a packet for the head alone would wake the peer twice."""
+        if self._running:
+            self._running.transport = _Joining(self.transport)  # type: ignore[assignment]
+
+    def fill(self, body: memoryview, filled: int, report: Progress) -> None:
+        """Reads the rest of a body of known length. The request then receives an empty last piece."""
+        self.transport.set_protocol(_Filling(self, body, filled, report))
+
+    def end_filling(self) -> None:
+        self.transport.set_protocol(self)
+        self._restart_parser()  # the old one still waits for the bytes that passed it by
+        self.on_message_complete()
+
+    def _restart_parser(self) -> None:
+        self.parser = httptools.HttpRequestParser(self)
+        self.parser.set_dangerous_leniencies(lenient_data_after_close=True)  # as uvicorn does
+
+    def _tell_the_request(self) -> None:
+        """uvicorn tells only the last request that was sent, which need not be the one that is running."""
+        if self._running and not self._running.response_complete:
+            self._running.disconnected = True
+            self._running.message_event.set()
+
+    def _start_asgi_task(self, cycle: RequestResponseCycle, app: Any) -> None:
+        self._running = cycle
+        super()._start_asgi_task(cycle, app)
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._group.add(self)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._group.open.pop(self, None)
+        super().connection_lost(exc)
+        self._tell_the_request()
+        if self.when_lost:
+            self.when_lost()
+
+    def data_received(self, data: bytes) -> None:
+        self._unset_keepalive_if_required()
+        self.moved_bytes += len(data)
+        self._head_bytes += len(data)
+        self._in_request = True
+        try:
+            while data:
+                try:
+                    self.parser.feed_data(data)
+                    break
+                except httptools.HttpParserUpgrade as upgrade:
+                    data = self._decline_upgrade() + data[upgrade.args[0] :]
+        except httptools.HttpParserError as error:
+            cause = error.__context__
+            hint = (
+                "; percent-encode the address"
+                if isinstance(error, httptools.HttpParserInvalidURLError)
+                else ""
+            )
+            self.drop(
+                cause
+                if isinstance(cause, Error)
+                else Unreadable(f"the request is not valid HTTP: {error}{hint}")
+            )
+        else:
+            if self._head_bytes > HEAD_BYTES and self._in_request:
+                self.drop(_long_head())
+
+    def _decline_upgrade(self) -> bytes:
+        """Java's client and `curl --http2` offer an upgrade, and the parser then skips their body."""
+        lines = [b"%s %s HTTP/1.1" % (self.parser.get_method(), self.url)]
+        lines += [b"%s: %s" % header for header in self.headers if header[0] != b"upgrade"]
+        self._restart_parser()
+        self._in_request = True
+        return b"\r\n".join([*lines, b"", b""])
+
+    def on_headers_complete(self) -> None:
+        if (
+            self._head_bytes > HEAD_BYTES
+            and len(self.url) + sum(map(len, map(b"".join, self.headers))) > HEAD_BYTES
+        ):
+            raise _long_head()
+        if len(self.pipeline) >= _MOST_PIPELINED:
+            raise Overloaded(f"at most {_MOST_PIPELINED} requests may be sent ahead of their answers")
+        if self.parser.should_upgrade():
+            if self.parser.get_method() == b"CONNECT":
+                raise Unreadable("this server is not a proxy")
+            return
+        self._head_bytes = 0
+        self.scope["gradwire.connection"] = self  # type: ignore[typeddict-unknown-key]
+        super().on_headers_complete()
+
+    def on_body(self, body: bytes) -> None:
+        self._head_bytes = 0
+        super().on_body(body)
+
+    def on_message_complete(self) -> None:
+        if not self.parser.should_upgrade():
+            self._in_request, self._head_bytes = False, 0
+            super().on_message_complete()
+
+
+def _long_head() -> TooLarge:
+    return TooLarge(f"the request's address and headers are past the limit of {HEAD_BYTES} bytes")
+
+
+def _last_words(error: Error) -> bytes:
+    body = orjson.dumps(error.to_problem())
+    again = b"retry-after: 1\r\n" if isinstance(error, Overloaded) else b""
+    headers = b"content-type: %s\r\ncontent-length: %d\r\nconnection: close\r\n" % (
+        PROBLEM.encode(),
+        len(body),
+    )
+    return b"%s%s%s\r\n%s" % (STATUS_LINE[error.status], headers, again, body)

@@ -1,0 +1,1 @@
+"""JSON to tensors, and back."""

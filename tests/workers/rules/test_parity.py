@@ -1,0 +1,120 @@
+"""Every row of the table against its source, in float64, with tiny gradients and a changing rate."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+
+from gradwire_workers.backends import select
+from gradwire_workers.rules import catalog, resolve
+from tests.workers.rules.formulas import by_formula
+from tests.workers.rules.libraries import in_keras, in_optax, in_torch, torch_optimizer_for, torch_step
+from tests.workers.rules.table import TABLE
+from tests.workers.rules.trainer import Tensor
+
+BACKEND = select("numpy")
+FACTORS = [0.5, 1, 1, 0.25, 2, 0.1, 1, 0.7, 0.7, 1.5, 0.3, 1]
+
+
+def problem(row):
+    random = np.random.default_rng(0)
+    parameters = [random.normal(size=shape) for shape in row.shapes]
+    scales = [10 ** random.uniform(-9, 0.5, shape) for shape in row.shapes]
+    scales[1] *= 1e-6
+    gradients = [
+        [np.asarray(scale * random.normal(0.5, 1, scale.shape)) for scale in scales] for _ in FACTORS
+    ]
+    if row.preset in ("torch", "torch_optimizer", "keras"):
+        gradients[3][0] = gradients[4][0] = None  # torch's count for this tensor stops; Keras's goes on
+    return parameters, gradients
+
+
+def ours(row, parameters, gradients):
+    rule = resolve(row.settings)
+    tensors = [Tensor(BACKEND, rule, values) for values in parameters]
+    for step, (given, factor) in enumerate(zip(gradients, FACTORS, strict=True), 1):
+        pairs = [pair for pair in zip(tensors, given, strict=True) if pair[1] is not None]
+        assert all(BACKEND.run([tensor.update(g, lr=rule.lr * factor, step=step) for tensor, g in pairs]))
+        yield tensors
+
+
+@pytest.mark.filterwarnings("ignore:Gradients do not exist", "ignore::DeprecationWarning:keras")
+@pytest.mark.parametrize("row", TABLE, ids=str)
+def test_each_element_follows_the_source(row):
+    parameters, gradients = problem(row)
+    source = {
+        "torch": in_torch,
+        "torch_optimizer": in_torch,
+        "optax": partial(in_optax, lr=resolve(row.settings).lr),
+        "keras": in_keras,
+    }.get(row.preset, by_formula)
+    expected = [parameters, *source(row, parameters, gradients, FACTORS)]
+    actual = [[tensor.values for tensor in tensors] for tensors in ours(row, parameters, gradients)]
+    for i in range(len(parameters)):
+        path = np.array([step[i] for step in expected])
+        moved = abs(np.diff(path, axis=0)).sum(axis=0)
+        error = abs(np.array([step[i] for step in actual]) - path[1:]).max(axis=0)
+        assert moved.any()
+        np.testing.assert_array_less(error, 1e-5 * moved + 1e-14)  # 1e-14: rounding of parameters near 1
+
+
+@pytest.mark.parametrize("row", [row for row in TABLE if row.preset == "torch"], ids=str)
+def test_state_has_torchs_names_shapes_and_values(row):
+    parameters, gradients = problem(row)
+    theirs = [torch.tensor(values, requires_grad=True) for values in parameters]
+    optimizer = torch_optimizer_for(row, theirs)
+    for given, factor in zip(gradients, FACTORS, strict=True):
+        optimizer.param_groups[0]["lr"] = optimizer.defaults["lr"] * factor
+        torch_step(row, optimizer, given)
+    *_, tensors = ours(row, parameters, gradients)
+    for tensor, their in zip(tensors, theirs, strict=True):
+        expected = dict(optimizer.state[their])
+        assert tensor.progress.steps == expected.pop("step", tensor.progress.steps)
+        actual = tensor.state | {
+            name: value for name, value in tensor.progress.memory if name != "buffer_begun"
+        }
+        assert actual.keys() == expected.keys()
+        for name, value in expected.items():
+            assert np.shape(actual[name]) == value.shape
+            np.testing.assert_allclose(actual[name], value, rtol=1e-5)
+
+
+def test_the_table_has_every_rule_and_preset_at_its_defaults():
+    offered = {(entry["name"], preset) for entry in catalog() for preset in entry["presets"]}
+    assert {(row.name, row.preset) for row in TABLE if not row.options} == offered
+
+
+def test_every_optimizer_of_torch_that_needs_no_closure_is_offered_with_all_its_options():
+    entries = {entry["name"]: entry for entry in catalog()}
+    for name in {name for name in torch.optim.__all__ if name[0].isupper()} - {"LBFGS", "Optimizer"}:
+        defaults = getattr(torch.optim, name)([torch.zeros(2, 2)]).defaults
+        numeric = {
+            k: v for k, v in defaults.items() if k not in ("foreach", "fused", "capturable", "differentiable")
+        }
+        assert numeric.keys() <= entries[name.lower()]["schema"]["properties"].keys()
+        assert resolve({"name": name, **numeric}).preset == "torch"
+
+
+def test_muon_is_within_bfloat16_accuracy_of_torch():
+    random = np.random.default_rng(1)
+    theirs = torch.zeros(24, 16)
+    optimizer = torch.optim.Muon([theirs])
+    tensor = Tensor(BACKEND, resolve({"name": "muon"}), theirs.numpy())
+    for _ in range(5):
+        theirs.grad = torch.tensor(random.standard_normal((24, 16), np.float32))
+        optimizer.step()
+        assert tensor.step(theirs.grad.numpy())
+    assert np.linalg.norm(tensor.values - theirs.numpy()) < 0.03 * np.linalg.norm(theirs.numpy())
+
+
+def test_momentum_that_starts_late_is_undamped_at_first_as_in_torch():
+    theirs = torch.ones(1, dtype=torch.float64)
+    optimizer = torch.optim.SGD([theirs], lr=0.1, dampening=0.5)
+    tensor = Tensor(BACKEND, resolve({"name": "sgd", "lr": 0.1, "dampening": 0.5}), [1.0])
+    for momentum in (0, 0, 0.9, 0.9, 0, 0.5):
+        optimizer.param_groups[0]["momentum"], theirs.grad = momentum, torch.ones_like(theirs)
+        optimizer.step()
+        tensor.rule = tensor.rule.changed({"momentum": momentum})
+        assert tensor.step([1])
+        assert tensor.values == pytest.approx(theirs.numpy())

@@ -1,0 +1,71 @@
+"""The CPU backend with compiled loops. The bits are the same, so NumPy stands in while a loop compiles."""
+
+import importlib
+import logging
+import threading
+from collections import Counter
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+
+from gradwire_workers.backends.cpu.numpy_backend import Loop, NumpyBackend
+from gradwire_workers.backends.kernels import Kernel
+
+_log = logging.getLogger("gradwire.numba")
+
+_compiler = ThreadPoolExecutor(1, "gradwire-compile")
+# Thousands of small NumPy calls keep the GIL from the compiler, so a thread that makes them waits for it.
+_MOST_STAND_INS = 2000
+
+
+class NumbaBackend(NumpyBackend):
+    name = "numba"
+
+    def __init__(self, reason: str = "", *, wait: bool = False) -> None:
+        """With `wait`, each loop is compiled before its first use."""
+        super().__init__(reason)
+        self._blocking = wait
+        self._loops: dict[object, Any] = {}
+        self._builds: dict[object, Future[None]] = {}
+        self._stand_ins: Counter[object] = Counter()
+
+    def _kernel_loop(self, kernel: Kernel) -> Callable[..., bool]:
+        return self._loops.get(kernel) or self._start(kernel, super()._kernel_loop(kernel), "kernel_loop")
+
+    def _sum_loop(self, dtype: np.dtype) -> Loop:
+        return self._loops.get(dtype) or self._start(dtype, super()._sum_loop(dtype), "sum_loop")
+
+    def _cast_loop(self, source: np.dtype, target: np.dtype) -> Loop:
+        key = source, target
+        return self._loops.get(key) or self._start(key, super()._cast_loop(source, target), "cast_loop")
+
+    def _accumulate_loop(self, dtype: np.dtype) -> Callable[..., None]:
+        key = ("accumulate", dtype.name)
+        return self._loops.get(key) or self._start(key, super()._accumulate_loop(dtype), "accumulate_loop")
+
+    def _start(self, key: object, stand_in: Callable[..., Any], builder: str) -> Callable[..., Any]:
+        """Has `builder`, from `numba_loops`, make the loop for `key`. Returns the one to use for now."""
+
+        def build() -> None:
+            loops = importlib.import_module(f"{__package__}.numba_loops")  # importing Numba is slow too
+            self._loops[key] = getattr(loops, builder)(key) or stand_in
+
+        def build_in_background() -> None:
+            if not threading.main_thread().is_alive():
+                return  # the process is waiting to exit
+            try:
+                build()
+            except Exception:
+                self._loops[key] = stand_in
+                _log.exception("Numba could not compile a loop, so NumPy goes on computing it")
+
+        self._stand_ins[key] += 1
+        if self._blocking:
+            build()
+        elif key not in self._builds:
+            self._builds[key] = _compiler.submit(build_in_background)
+        elif self._stand_ins[key] > _MOST_STAND_INS and threading.current_thread() != threading.main_thread():
+            self._builds[key].result()
+        return self._loops.get(key, stand_in)  # type: ignore[no-any-return]

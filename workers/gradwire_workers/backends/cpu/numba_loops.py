@@ -1,0 +1,177 @@
+"""Compiles the Numba backend's loops. None uses fast-math, which would change bits and hide NaN."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import numba
+import numpy as np
+from ml_dtypes import bfloat16
+
+from gradwire_workers.backends.backend import BLOCK, LANES
+from gradwire_workers.backends.cpu.numpy_backend import Loop
+from gradwire_workers.backends.kernels import Kernel
+from gradwire_workers.backends.trace import Program
+
+_OPERATIONS = {
+    "constant": "real({})",
+    "add": "{} + {}",
+    "subtract": "{} - {}",
+    "multiply": "{} * {}",
+    "divide": "{} / {}",
+    "power": "{} ** {}",
+    "negative": "-{}",
+    "absolute": "abs({})",
+    "sqrt": "np.sqrt({})",
+    "less": "{} < {}",
+    "less_equal": "{} <= {}",
+    "equal": "{} == {}",
+    "bitwise_and": "{} & {}",
+    "bitwise_or": "{} | {}",
+    "invert": "not {}",
+    "where": "{1} if {0} else {2}",
+}
+
+
+def _flat(dtype: Any) -> Any:
+    return numba.types.Array(numba.from_dtype(np.dtype(dtype)), 1, "C", aligned=False)
+
+
+def _compile(function: Callable[..., Any], *types: Any) -> Callable[..., Any]:
+    """The bare entry point, which spares each call Numba's search for a matching signature."""
+    compiled = numba.njit(types, nogil=True, error_model="numpy", no_cfunc_wrapper=True)(function)
+    _alive.append(compiled)
+    return compiled.get_overload(types)  # type: ignore[no-any-return]
+
+
+_alive: list[object] = []  # an entry point does not keep its machine code from being freed
+
+
+def _source(program: Program) -> str:
+    arrays = [f"a{i}" for i in range(program.arrays)]
+    scalars = range(program.scalars)
+    element = [
+        *(f"x{i} = a{i}[i]" for i in program.loads),
+        *(f"{line.target} = {_OPERATIONS[line.operation].format(*line.operands)}" for line in program.lines),
+        *(f"a{i}[i] = {value}" for i, value in program.stores),
+        f"failed = np.int32(failed + np.int32(not {program.finite}))",  # an early return would not vectorize
+    ]
+    body = [
+        f"if {' or '.join(f'{array}.size != a0.size' for array in arrays[1:])}:",
+        "    raise ValueError('the arrays of an update differ in size')",
+        *(f"h{i} = real(s{i})" for i in scalars),
+        "failed = np.int32(0)",
+        "for i in range(a0.size):",
+        *(f"    {line}" for line in element),
+        "return not failed",
+    ]
+    return "\n    ".join([f"def loop({', '.join([*arrays, *(f's{i}' for i in scalars)])}):", *body])
+
+
+@cache
+def kernel_loop(kernel: Kernel) -> Callable[..., bool]:
+    program = kernel.program
+    namespace: dict[str, Any] = {"np": np, "real": np.dtype(program.dtype).type}
+    exec(_source(program), namespace)  # made of the tracer's own names, never of a user's text
+    types = [_flat(program.dtype)] * program.arrays + [numba.float64] * program.scalars
+    return _compile(namespace["loop"], *types)
+
+
+def _sum_blocks(array: np.ndarray, sums: np.ndarray) -> None:
+    lanes = np.empty(LANES)
+    for block in range(sums.size):
+        for j in range(LANES):
+            lanes[j] = 0.0
+        start, stop = block * BLOCK, min(array.size, (block + 1) * BLOCK)
+        while start + 4 * LANES <= stop:
+            for j in range(LANES):
+                lane = lanes[j]
+                for row in range(4):
+                    x = np.float64(array[np.uint64(start + row * LANES + j)])
+                    lane += x * x
+                lanes[j] = lane
+            start += 4 * LANES
+        while start < stop:
+            for j in range(min(LANES, stop - start)):
+                x = np.float64(array[np.uint64(start + j)])
+                lanes[j] += x * x
+            start += LANES
+        half = LANES // 2
+        while half:
+            for j in range(half):
+                lanes[j] += lanes[np.uint64(j + half)]
+            half //= 2
+        sums[block] = lanes[0]
+
+
+@cache
+def sum_loop(dtype: np.dtype) -> Loop:
+    return _compile(_sum_blocks, _flat(dtype), _flat(np.float64))
+
+
+def _accumulate(total: np.ndarray, value: np.ndarray, base: np.ndarray | None, factor: float) -> None:
+    if base is None:
+        for i in range(total.size):
+            total[i] += np.float64(value[i]) * factor
+    else:
+        for i in range(total.size):
+            total[i] += (np.float64(value[i]) - np.float64(base[i])) * factor
+
+
+@cache
+def accumulate_loop(key: tuple[str, str]) -> Callable[..., None]:
+    flat = _flat(key[1])
+    return _compile(_accumulate, _flat(np.float64), flat, numba.optional(flat), numba.float64)
+
+
+# Numba has no 16-bit floats, so the casts work on bits. The numbers below are float32 bit patterns.
+_INFINITY = 0x7F800000
+_HALF_NORMAL = 0x38800000  # 2^-14, the smallest normal float16
+_REBIAS = (127 - 15) << 23
+
+
+def _from_float16(source: np.ndarray, target: np.ndarray) -> None:
+    for i in range(source.size):
+        size = np.int32(source[i] & 0x7FFF)
+        subnormal = np.float32(np.float32(size) * np.float32(2.0**-24)).view(np.uint32)
+        normal = np.uint32((size << 13) + (_REBIAS if size < 0x7C00 else 2 * _REBIAS))
+        target[i] = (subnormal if size < 0x400 else normal) | np.uint32((source[i] & 0x8000) << 16)
+
+
+def _to_float16(source: np.ndarray, target: np.ndarray) -> None:
+    for i in range(source.size):
+        size = np.int32(source[i] & 0x7FFFFFFF)
+        # Floats near 1/2 are 2^-24 apart, as subnormal halves are, so this sum does the rounding.
+        shifted = np.float32(np.int32(size).view(np.float32) + np.float32(0.5)).view(np.int32)
+        normal = min(np.int32(np.int32(size - _REBIAS + 0xFFF + (size >> 13 & 1)) >> 13), np.int32(0x7C00))
+        half = np.uint16(shifted) if size < _HALF_NORMAL else np.uint16(normal)
+        target[i] = (np.uint16(0x7E00) if size > _INFINITY else half) | np.uint16(source[i] >> 16 & 0x8000)
+
+
+def _from_bfloat16(source: np.ndarray, target: np.ndarray) -> None:
+    for i in range(source.size):
+        target[i] = source[i] << 16
+
+
+def _to_bfloat16(source: np.ndarray, target: np.ndarray) -> None:
+    for i in range(source.size):
+        bits = source[i]
+        rounded = np.uint32(bits + 0x7FFF + (bits >> 16 & 1))
+        target[i] = (np.uint32(bits | 0x400000) if np.int32(bits & 0x7FFFFFFF) > _INFINITY else rounded) >> 16
+
+
+_CASTS = {
+    (np.dtype(np.float16), np.dtype(np.float32)): _from_float16,
+    (np.dtype(np.float32), np.dtype(np.float16)): _to_float16,
+    (np.dtype(bfloat16), np.dtype(np.float32)): _from_bfloat16,
+    (np.dtype(np.float32), np.dtype(bfloat16)): _to_bfloat16,
+}
+
+
+@cache
+def cast_loop(dtypes: tuple[np.dtype, np.dtype]) -> Loop | None:
+    """None for a cast that NumPy does well."""
+    if dtypes not in _CASTS:
+        return None
+    # The entry point checks only the item size, so the float arrays need no view as integers.
+    return _compile(_CASTS[dtypes], *(_flat(f"u{dtype.itemsize}") for dtype in dtypes))

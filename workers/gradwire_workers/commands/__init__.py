@@ -1,0 +1,1 @@
+"""What each command means for a session. It does no I/O."""

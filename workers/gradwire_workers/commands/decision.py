@@ -1,0 +1,45 @@
+"""A command once read, and the outcome of judging it."""
+
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypeVar
+
+from gradwire_workers.commands.messages import Command
+from gradwire_workers.runtime.schema import Model
+from gradwire_workers.session.arrays import Arrays, Inputs
+from gradwire_workers.session.effects.step import Effect
+from gradwire_workers.session.state import Session
+
+F = TypeVar("F", bound=Model)
+
+
+@dataclass(slots=True)
+class Request(Generic[F]):
+    """`arrays` are the session's, and deciding only reads them."""
+
+    command: Command
+    fields: F
+    inputs: Inputs
+    arrays: Arrays
+    now: float
+
+
+@dataclass(slots=True)
+class Decision:
+    """An accepted write.
+
+    `outcome` joins the reply, and is remembered for replays. `history` is the record of a version. The
+    effects read the request's tensors, or else `derived`, which is then logged in their place. `deadline` is
+    a time at which the session must be looked at, even if no request comes.
+    """
+
+    session: Session
+    effects: list[Effect] = field(default_factory=list)
+    status: int = 200
+    outcome: dict[str, Any] = field(default_factory=dict)
+    history: dict[str, Any] | None = None
+    derived: Inputs | None = None
+    deadline: float | None = None
+
+    def note(self, **facts: Any) -> None:
+        """Adds to the version's record in the history."""
+        self.history = (self.history or {}) | facts

@@ -1,0 +1,152 @@
+"""Creating, describing and reconfiguring a session."""
+
+import math
+import secrets
+from typing import Any
+
+from msgspec.structs import replace
+
+from gradwire.errors import AlreadyExists, Conflict, Invalid
+from gradwire_workers.commands import origin, parameters, requests, step
+from gradwire_workers.commands.decision import Decision, Request
+from gradwire_workers.commands.federated import rounds
+from gradwire_workers.commands.messages import Reply
+from gradwire_workers.rules import Rule
+from gradwire_workers.runtime.schema import quoted
+from gradwire_workers.session.effects.step import Assign
+from gradwire_workers.session.policy import Policy
+from gradwire_workers.session.settings import Changes, Settings
+from gradwire_workers.session.state import FORMAT, Session
+
+
+def begin(policy: Policy, now: float) -> Session:
+    """An empty session. Its id starts with the time, by which the index knows an abandoned creation."""
+    session_id = f"{int(now):09x}{secrets.token_hex(8)}"
+    return Session(session_id, now, policy.text, origin.digest(policy), created_in_format=FORMAT)
+
+
+def settle_name(
+    existing: Session | None, request: Request[Any], created: Decision, asked: Settings
+) -> Decision:
+    """`created`, which was made from `asked`, or whatever `if_exists` makes of it when the name is taken."""
+    choice, name, new = request.command.if_exists, quoted(request.command.session), created.session
+    if existing is None or choice == "replace":
+        return created
+    if choice == "error":
+        raise AlreadyExists(
+            f"session {name} exists, at version {existing.version}; pass if_exists=keep to go on with it, "
+            "or if_exists=replace to start afresh",
+            version=existing.version,
+        )
+    if differing := origin.differences(existing, asked):
+        raise AlreadyExists(f"session {name} exists with other settings for {', '.join(differing)}")
+    for tensor, info in new.tensors.items():
+        kept = existing.tensors.get(tensor)
+        if kept is None or kept.shape != info.shape:
+            raise AlreadyExists(
+                f"session {name} exists without a tensor {quoted(tensor)} of shape {list(info.shape)}"
+            )
+    return Decision(existing)
+
+
+def create(existing: Session | None, request: Request[Settings]) -> Decision:
+    created = Decision(begin(Policy(request.fields), request.now), status=201)
+    if request.inputs["parameters"]:
+        created.session = parameters.accept(created.session, request, add=True)
+        created.effects, created.history = [Assign("parameters")], {}
+    return settle_name(existing, request, created, request.fields)
+
+
+def reconfigured(session: Session, policy: Policy) -> tuple[Session, list[str]]:
+    """The session under another policy, and the tensors whose state no longer suits their rule."""
+    before, after = session.policy, replace(session, settings=policy.text)
+    if _watched(policy) != _watched(before):
+        after = replace(after, schedule_memory={})
+    grouped = policy.settings.groups or before.settings.groups
+    refrozen = policy.settings.frozen != before.settings.frozen
+    if grouped or refrozen or _kind(policy.rules[0]) != _kind(before.rules[0]):
+        after = parameters.regroup(after, session.tensors)
+    old, new = [*map(_kind, before.rules)], [*map(_kind, policy.rules)]
+    return after, [
+        n for n in session.progress if old[session.tensors[n].group] != new[after.tensors[n].group]
+    ]
+
+
+def _watched(policy: Policy) -> list[Any]:
+    """What a schedule's memory is about. Another patience, say, leaves a plateau's reductions in force."""
+    return [(policy.settings.schedule or {}).get(key) for key in ("name", "metric", "mode")]
+
+
+def _kind(rule: Rule) -> tuple[str, str | None]:
+    return rule.name, rule.settings().get("preset")
+
+
+def _keeping_state(session: Session, policy: Policy) -> Session:
+    after, moved = reconfigured(session, policy)
+    if moved:
+        raise Invalid(
+            f"groups: tensor {quoted(moved[0])} has state, so its rule cannot change; fork the session"
+        )
+    return after
+
+
+def configure(session: Session, request: Request[Changes]) -> Decision:
+    after = _keeping_state(session, session.policy.changed(request.fields))
+    if session.participants and after.policy.settings.frozen != session.policy.settings.frozen:
+        raise Conflict("the round has contributions; close or abandon it before changing frozen")
+    return rounds.reconfigure(session, after, request.now)
+
+
+def set_parameters(session: Session, request: Request[requests.SetParameters]) -> Decision:
+    """A new tensor and its group may each need the other, so they can come in one write."""
+    if request.fields.groups is None:
+        return parameters.set_parameters(session, request)
+    policy = session.policy.changed(Changes(groups=request.fields.groups))
+    decision = parameters.set_parameters(replace(session, settings=policy.text), request)
+    decision.session = _keeping_state(replace(decision.session, settings=session.settings), policy)
+    return decision
+
+
+def report(session: Session, request: Request[requests.Report]) -> Decision:
+    version = session.version if request.fields.version is None else request.fields.version
+    if version > session.version:
+        raise Invalid(f"version is {version}, but the session is only at version {session.version}")
+    metrics = request.fields.metrics
+    return Decision(step.observe(session, metrics), history={"version": version, "metrics": metrics})
+
+
+def summary(session: Session) -> dict[str, Any]:
+    """What a list shows of a session, apart from its counters."""
+    federation = session.policy.settings.federation
+    return {
+        "id": session.id,
+        "created": session.created,
+        "optimizer": session.policy.rules[0].name,
+        "parameter_count": sum(math.prod(info.shape) for info in session.tensors.values()),
+        "state_bytes": session.footprint(),
+        "mode": federation.mode if federation else None,
+    }
+
+
+def status(session: Session, request: Request[Any], fields: dict[str, Any]) -> Reply:
+    tensors = {
+        name: {
+            "dtype": info.dtype.name,
+            "shape": info.shape,
+            "buffer": info.buffer,
+            "frozen": info.frozen,
+            "group": info.group - 1 if info.group else None,
+        }
+        for name, info in session.tensors.items()
+    }
+    described = {
+        "name": request.command.session,
+        **summary(session),
+        "revision": session.revision(),
+        "settings": session.policy.shown(),
+        "tensors": tensors,
+        **rounds.describe(session, request.command.client),
+    }
+    if request.command.client is not None:
+        rounds.hide_others(described, request.command.client)
+    return Reply(200, described | fields)

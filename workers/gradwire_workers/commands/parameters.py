@@ -1,0 +1,146 @@
+"""Declaring, setting and reading parameters."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import numpy as np
+from msgspec.structs import replace
+
+from gradwire.dtypes import BY_NAME, CODES, LARGEST, DType, Tensor, is_float
+from gradwire.errors import Conflict, Invalid, NotFinite, TooLarge
+from gradwire_workers.backends import Array
+from gradwire_workers.commands import checks, requests
+from gradwire_workers.commands.decision import Decision, Request
+from gradwire_workers.commands.messages import Reply
+from gradwire_workers.runtime.schema import quoted
+from gradwire_workers.session.arrays import Inputs
+from gradwire_workers.session.effects.step import Assign
+from gradwire_workers.session.state import Session, TensorInfo
+
+
+def declare(session: Session, request: Request[Any], dtypes: Mapping[str, DType]) -> Session:
+    """The session with the named parameters of the request as new tensors."""
+    policy, limits, given = session.policy, request.command.limits, request.inputs["parameters"]
+    if len(session.tensors) + len(dtypes) > limits.tensors:
+        raise TooLarge(f"a session holds at most {limits.tensors} tensors (--max-tensors)")
+    tensors = dict(session.tensors)
+    for name, dtype in dtypes.items():
+        if len(name) > limits.name_length:
+            raise TooLarge(
+                f"the name {quoted(name)} is past the limit of {limits.name_length} characters (--max-name)"
+            )
+        if not name or name.startswith("@") or name == "__metadata__":
+            raise Invalid(f"{quoted(name)} cannot name a tensor: it is empty, reserved or starts with '@'")
+        if given[name].ndim > limits.rank:
+            raise TooLarge(
+                f"parameters {quoted(name)} is past the limit of {limits.rank} dimensions (--max-rank)"
+            )
+        buffer = not is_float(dtype) or policy.is_buffer(name)
+        tensors[name] = TensorInfo(CODES[dtype], given[name].shape, buffer, 0)
+    return regroup(replace(session, tensors=tensors), dtypes)
+
+
+def regroup(session: Session, names: Collection[str]) -> Session:
+    """The session with each of `names` in its group, whose rule must be able to take it."""
+    policy, tensors = session.policy, dict(session.tensors)
+    if tensors:
+        policy.require_matches(tensors)
+    for name in names:
+        info = replace(tensors[name], group=policy.group_of(name), frozen=policy.is_frozen(name))
+        tensors[name] = info
+        try:
+            if info.optimized:
+                policy.rules[info.group].slots(info.shape)
+        except Invalid as error:
+            raise Invalid(f"parameters {quoted(name)}: {error.detail}") from None
+    return replace(session, tensors=tensors)
+
+
+def accept(session: Session, request: Request[Any], *, add: bool) -> Session:
+    """Checks the request's parameters, and declares the new ones if they are the first or `add` allows it."""
+    given = request.inputs["parameters"]
+    if (add or not session.tensors) and (new := [name for name in given if name not in session.tensors]):
+        default = BY_NAME[session.policy.settings.dtype]
+        untyped = np.dtype(float) if request.command.from_json else np.dtype(object)
+        session = declare(
+            session, request, {n: default if given[n].dtype == untyped else given[n].dtype for n in new}
+        )
+    for name, tensor in given.items():
+        if name not in session.tensors and request.command.verb == "set_parameters":
+            try:
+                session.info("parameters", name)
+            except Invalid as error:
+                raise Invalid(f'{error.detail} A new tensor needs "add": true') from None
+        info = session.info("parameters", name)
+        checks.fit_shape(request.inputs, "parameters", name, info.shape)
+        checks.require_range("parameters", name, tensor, info.dtype)
+    require_finite(session, request.inputs, "parameters")
+    return session
+
+
+def require_finite(session: Session, inputs: Inputs, field: str) -> dict[str, float]:
+    """Returns the norm of each float tensor, which the same pass finds."""
+    floats = {
+        name: array for name, array in inputs.on_device(field, session).items() if is_float(array.dtype)
+    }
+    return dict(zip(floats, checks.norms(inputs.backend, field, inputs[field], floats), strict=True))
+
+
+def set_parameters(session: Session, request: Request[requests.SetParameters]) -> Decision:
+    if not request.inputs["parameters"]:
+        raise Invalid("parameters is empty; send at least one tensor")
+    checks.require_no_round(session)
+    checks.staleness(session, request.fields.base_version, 0)
+    after = accept(session, request, add=request.fields.add)
+    if session.participants and after.tensors is not session.tensors:
+        raise Conflict("the open round has contributions; close or abandon it before adding tensors")
+    return Decision(
+        replace(after, version=session.version + bool(session.tensors)), [Assign("parameters")], history={}
+    )
+
+
+def read(session: Session, request: Request[requests.Read], fields: dict[str, Any]) -> Reply:
+    if not session.tensors:
+        raise Conflict("the session has no parameters yet; PUT them, or send them with the first step")
+    rows, names = request.inputs["rows"], request.fields.names
+    for name, given in rows.items():
+        checks.row_indices(name, given, session.info("rows", name).shape)
+    for name in names or ():
+        session.info("names", name)
+    chosen = session.tensors if names is None and not rows else [*(names or ()), *rows]
+    if session.policy.settings.federation:
+        fields = fields | {"round": session.round.number, "revision": session.revision()}
+    return reply_with(session, request, fields, chosen, request.fields.dtype)
+
+
+def reply_with(
+    session: Session, request: Request[Any], fields: dict[str, Any], names: Collection[str], dtype: str | None
+) -> Reply:
+    """A reply with copies of the named parameters, or of those rows of them that the request names."""
+    stored, xp = request.arrays["parameters"], request.arrays.backend.xp
+    parameters: dict[str, Array] = {}
+    rows: dict[str, Array] = {}
+    dtypes, narrowed = {}, []
+    for name in names:
+        parameters[name], dtypes[name] = stored[name], session.tensors[name].dtype
+        if (indices := request.inputs.rows(name)) is not None:
+            rows[name] = xp.asarray(indices)
+            parameters[name] = stored[name].take(rows[name], axis=0)
+        if dtype and is_float(dtypes[name]):
+            if LARGEST[BY_NAME[dtype]] < LARGEST[dtypes[name]]:
+                narrowed.append(name)
+            dtypes[name] = BY_NAME[dtype]
+    body, views = request.arrays.export(fields, {"parameters": parameters, "rows": rows}, dtypes)
+    for name in narrowed:
+        if _has_infinity(views[name]):
+            raise NotFinite(
+                f"tensor {quoted(name)} holds values too large for {dtype}; ask for a wider dtype"
+            )
+    return Reply(200, fields, body)
+
+
+def _has_infinity(tensor: Tensor) -> bool:
+    # On the bits, because NumPy's arithmetic on 16-bit floats is slow.
+    bits = np.dtype(f"u{tensor.itemsize}")
+    infinity = np.array(np.inf, tensor.dtype).view(bits)
+    return bool(((tensor.view(bits) & infinity) == infinity).any())

@@ -1,0 +1,164 @@
+"""Deciding an optimizer step."""
+
+import math
+import sys
+from typing import Any
+
+from msgspec.structs import replace
+
+from gradwire import codec
+from gradwire.dtypes import BY_NAME, CODES, is_float
+from gradwire.errors import Invalid, Stale
+from gradwire_workers.commands import checks, parameters, requests
+from gradwire_workers.commands.decision import Decision, Request
+from gradwire_workers.commands.messages import Reply
+from gradwire_workers.rules import Progress, Rule
+from gradwire_workers.runtime.schema import quoted
+from gradwire_workers.session.arrays import Inputs
+from gradwire_workers.session.effects.backlog import Recall
+from gradwire_workers.session.effects.step import Assign, Cohort, Step
+from gradwire_workers.session.policy import step_matchers
+from gradwire_workers.session.state import Session
+
+_UNSTEPPED = Progress()
+
+
+def decide(session: Session, request: Request[requests.Step]) -> Decision:
+    fields, inputs = request.fields, request.inputs
+    checks.require_same(session, fields.session_id)
+    if not inputs["gradients"]:
+        raise Invalid('gradients is empty; send at least one, as in {"gradients": {"w": [0.5, -1]}}')
+    checks.require_no_round(session)
+    stale = checks.staleness(session, fields.base_version, session.policy.settings.max_staleness)
+    if inputs["parameters"] and stale:
+        raise Stale(
+            f"this step replaces parameters, which would erase the {stale} version(s) written since its "
+            "base_version; read the parameters again, and make the change to those",
+            version=session.version,
+        )
+    if inputs["parameters"]:
+        session = parameters.accept(session, request, add=False)
+    _check_gradients(session, inputs)
+    decision = plan(session, inputs, fields, stale)
+    if inputs["parameters"]:
+        reply_code = CODES[BY_NAME[fields.dtype]] if fields.dtype else None
+        decision.effects.insert(0, Assign("parameters", echo=True, reply_code=reply_code))
+    if stale:
+        decision.note(staleness=stale)
+    return decision
+
+
+def reply(session: Session, request: Request[requests.Step], fields: dict[str, Any]) -> Reply:
+    if request.command.minimal:
+        return Reply(200, fields, codec.pack(fields, {}))
+    return parameters.reply_with(session, request, fields, request.inputs["gradients"], request.fields.dtype)
+
+
+def plan(session: Session, inputs: Inputs, fields: requests.Step, staleness: int = 0) -> Decision:
+    """The step that applies the gradients in `inputs`, whose names and shapes are right."""
+    policy, settings, k = session.policy, session.policy.settings, session.step
+    factor = policy.schedule.factor(k, session.schedule_memory) if policy.schedule else 1.0
+    damping = (1 + staleness) ** -settings.staleness_exponent
+    matchers = step_matchers(fields.groups, session.tensors)
+
+    def rule_of(group: int, extra: int | None) -> tuple[Rule, float]:
+        rule, as_given = policy.for_step(
+            group, k, fields.optimizer, None if extra is None else fields.groups[extra]
+        )
+        return rule, rule.lr * damping * (1.0 if as_given else factor)
+
+    alike: dict[tuple[int, int | None, Progress], list[str]] = {}
+    for name in inputs["gradients"]:
+        extra = next((i for i, matches in enumerate(matchers) if matches(name)), None) if matchers else None
+        alike.setdefault(
+            (session.tensors[name].group, extra, session.progress.get(name, _UNSTEPPED)), []
+        ).append(name)
+    default = rule_of(0, None)
+    if not math.isfinite(default[1]):
+        raise Invalid(f"the schedule makes the rate {default[1]} at step {k + 1}; change the schedule")
+    cohorts, progress = [], dict(session.progress)
+    for (group, extra, before), names in alike.items():
+        rule, lr = default if (group, extra) == (0, None) else rule_of(group, extra)
+        if not rule.elementwise and (sparse := inputs["rows"].keys() & names):
+            raise Invalid(
+                f"rows {quoted(min(sparse))}: {rule.name} works on whole tensors; send a dense gradient"
+            )
+        scalars, after = rule.plan(before, k + 1, lr)
+        cohorts.append(Cohort(rule.key, scalars, names))
+        progress.update(dict.fromkeys(names, after))
+
+    norm, scales = _clip(session, inputs, default[0].clip_eps)
+    effect = Step(cohorts, settings.clip.value if settings.clip else None, scales)
+    if noise := settings.noise:
+        effect.noise_sigma, effect.noise_seed = (
+            math.sqrt(noise.scale / (1 + k) ** noise.decay),
+            (noise.seed, k),
+        )
+    outcome = {"lr": default[1], "gradient_norm": norm}
+    history: dict[str, Any] = {"step": k + 1, **outcome}
+    if fields.metrics:
+        history["metrics"] = fields.metrics
+    stepped = replace(
+        observe(session, fields.metrics), version=session.version + 1, step=k + 1, progress=progress
+    )
+    decision = Decision(stepped, [effect], outcome=outcome, history=history)
+    if policy.delay_tolerant:
+        names = [n for n in inputs["gradients"] if policy.rules[session.tensors[n].group].delay_tolerant]
+        decision.effects.insert(0, Recall(names, session.version, staleness, settings.max_staleness))
+    return decision
+
+
+def observe(session: Session, metrics: dict[str, float | None]) -> Session:
+    """Shows posted metrics to the schedule."""
+    schedule = session.policy.schedule
+    if schedule and metrics:
+        return replace(session, schedule_memory=dict(schedule.observe(session.schedule_memory, metrics)))
+    return session
+
+
+def _check_gradients(session: Session, inputs: Inputs) -> None:
+    gradients, rows = inputs["gradients"], inputs["rows"]
+    if unused := rows.keys() - gradients.keys():
+        raise Invalid(f"rows names {quoted(min(unused))}, which has no gradient")
+    for name, gradient in gradients.items():
+        info = session.info("gradients", name)
+        if info.buffer:
+            raise Invalid(
+                f"gradients {quoted(name)}: that tensor is a buffer, by its dtype or the `buffers` setting, "
+                "and is never optimized; set it through `parameters`"
+            )
+        if info.frozen:
+            raise Invalid(
+                f"gradients {quoted(name)}: that tensor is frozen; take it out of the `frozen` setting"
+            )
+        if not is_float(gradient.dtype):
+            raise Invalid(f"gradients {quoted(name)} has dtype {gradient.dtype}; use a float dtype")
+        shape = info.shape
+        if name in rows:
+            shape = (len(checks.row_indices(name, rows[name], shape)), *shape[1:])
+        checks.fit_shape(inputs, "gradients", name, shape)
+
+
+def _clip(session: Session, inputs: Inputs, eps: float) -> tuple[float, dict[str, float]]:
+    """The norm of all the gradients as they came, and each one's factor under norm clipping."""
+    backend, given, clip = inputs.backend, inputs["gradients"], session.policy.settings.clip
+    gradients = inputs.on_device("gradients", session)
+    norms = checks.norms(backend, "gradients", given, gradients)
+    total = _total(norms)
+    if not clip or not (clip.norm or clip.global_norm):
+        return total, {}
+    if clip.value:
+        clipped = {name: backend.xp.asarray(g.clip(-clip.value, clip.value)) for name, g in gradients.items()}
+        norms = checks.norms(backend, "gradients", given, clipped)
+    scales = [_factor(clip.norm, norm + eps) for norm in norms]
+    shared = _factor(clip.global_norm, _total([s * n for s, n in zip(scales, norms, strict=True)]) + eps)
+    return total, {name: scale * shared for name, scale in zip(gradients, scales, strict=True)}
+
+
+def _total(norms: list[float]) -> float:
+    # Sorted, so that the order of a request's names cannot change a bit.
+    return min(math.hypot(*sorted(norms)), sys.float_info.max)
+
+
+def _factor(limit: float | None, norm: float) -> float:
+    return limit / norm if limit and norm > limit else 1.0

@@ -1,0 +1,165 @@
+"""Every kind of command: its fields, its tensors, how it is decided and how it is answered."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+from msgspec.structs import replace
+
+from gradwire import codec
+from gradwire.dtypes import Tensor
+from gradwire.errors import Error, Invalid, NotFound, TooLarge
+from gradwire_workers.commands import checkpoint, lifecycle, parameters, requests, step
+from gradwire_workers.commands.decision import Decision, Request
+from gradwire_workers.commands.federated import contribution, rounds
+from gradwire_workers.commands.messages import Command, Reply
+from gradwire_workers.runtime.schema import Model, quoted, suggestion
+from gradwire_workers.session import terms
+from gradwire_workers.session.arrays import Arrays, Inputs
+from gradwire_workers.session.settings import Changes, Settings
+from gradwire_workers.session.state import Session
+
+_REPLY_FIELDS = ("version", "step", "round", "revision")
+
+
+def _counters(session: Session, request: Request[Any], fields: dict[str, Any]) -> Reply:
+    return Reply(200, fields)
+
+
+@dataclass(frozen=True, slots=True)
+class Verb:
+    """`tensors` are the fields that hold tensors. A verb with no `decide` is a read."""
+
+    fields: type[Model]
+    tensors: tuple[str, ...] = ()
+    decide: Callable[[Any, Request[Any]], Decision] | None = None
+    reply: Callable[[Session, Request[Any], dict[str, Any]], Reply] = _counters
+    creates: bool = False
+    needs_arrays: bool = True
+
+    @property
+    def untagged(self) -> str:
+        """The field of a binary body's untagged tensors."""
+        return "gradients" if self.fields is requests.Step else "parameters"
+
+
+VERBS = {
+    "step": Verb(requests.Step, ("gradients", "parameters", "rows"), step.decide, step.reply),
+    "create": Verb(
+        Settings, ("parameters",), lifecycle.create, lifecycle.status, creates=True, needs_arrays=False
+    ),
+    "restore": Verb(
+        checkpoint.Checkpoint,
+        ("parameters", "state"),
+        checkpoint.restore,
+        lifecycle.status,
+        creates=True,
+        needs_arrays=False,
+    ),
+    "load": Verb(checkpoint.Load, ("parameters", "state"), checkpoint.load, lifecycle.status),
+    "configure": Verb(Changes, (), lifecycle.configure, lifecycle.status),
+    "set_parameters": Verb(requests.SetParameters, ("parameters",), lifecycle.set_parameters),
+    "report": Verb(requests.Report, (), lifecycle.report),
+    "contribute": Verb(
+        requests.Contribution, (*terms.FIELDS, "scales"), contribution.decide, contribution.reply
+    ),
+    "round": Verb(requests.Steer, (), rounds.steer),
+    "close": Verb(requests.Close, (), rounds.close),  # only ever `due`
+    "status": Verb(requests.NoFields, reply=lifecycle.status, needs_arrays=False),
+    "read": Verb(requests.Read, ("rows",), reply=parameters.read),
+    "checkpoint": Verb(requests.NoFields, reply=checkpoint.export),
+    # The engine carries these two out itself: a deletion, and a look at whatever is `due`.
+    "delete": Verb(requests.NoFields),
+    "wake": Verb(requests.Wake),
+}
+
+
+def writes(command: Command) -> bool:
+    return VERBS[command.verb].decide is not None or command.verb == "delete"
+
+
+def missing(name: str) -> NotFound:
+    return NotFound(f"there is no session {quoted(name)}; create it with PUT /v1/sessions/NAME")
+
+
+@cache
+def _defaults(model: type[Model]) -> Model:
+    return model.parse({})
+
+
+def read_request(command: Command, body: Tensor | None, arrays: Arrays) -> Request[Any]:
+    verb = VERBS[command.verb]
+    fields: codec.Fields = {}
+    tensors: dict[str, dict[str, Tensor]] = {}
+    if body is not None:
+        if codec.header_size(body) > command.limits.header_bytes:
+            raise TooLarge(
+                f"the file's header is past the limit of {command.limits.header_bytes} bytes (--max-header)"
+            )
+        fields, flat = codec.decode(body)
+        tensors = codec.by_field(flat, verb.untagged)
+    for field in tensors:
+        if field not in verb.tensors:
+            raise Invalid(
+                f"this request takes no tensors in {quoted(field)}; {suggestion(field, verb.tensors)}"
+            )
+    for field in verb.tensors:
+        if field in fields:
+            raise Invalid(f"in a binary body, {field} goes as tensors named @{field}/NAME, not as metadata")
+    if verb.fields in (Settings, requests.SetParameters):
+        # What GET returned can be PUT as it is.
+        fields = {name: value for name, value in fields.items() if name not in _REPLY_FIELDS}
+    fields |= command.fields
+    parsed = verb.fields.parse(fields, also_known=verb.tensors) if fields else _defaults(verb.fields)
+    return Request(command, parsed, Inputs(arrays.backend, tensors), arrays, time.time())
+
+
+def decide(
+    session: Session | None, command: Command, body: Tensor | None, arrays: Arrays
+) -> tuple[Request[Any], Decision]:
+    """All validation and policy of a write. It changes nothing, and raises if the write is refused."""
+    request, judge = read_request(command, body, arrays), VERBS[command.verb].decide
+    assert judge
+    decision = judge(session, request)
+    if session and _is_revised(session, decision.session):
+        decision.session = replace(decision.session, revisions=session.revisions + 1)
+    return request, decision
+
+
+def _is_revised(before: Session, after: Session) -> bool:
+    return (
+        after.settings != before.settings
+        or after.tensors is not before.tensors
+        or after.cohort != before.cohort
+    )
+
+
+def answer(session: Session, request: Request[Any], outcome: dict[str, Any]) -> Reply:
+    fields = {"version": session.version, "step": session.step, **outcome}
+    return VERBS[request.command.verb].reply(session, request, fields)
+
+
+def catch_up(command: Command, reply: Reply, session: Session) -> None:
+    """Moves a reply's counters past what was `due`. Tensors and a status keep to their own version."""
+    if reply.body is None and VERBS[command.verb].reply is not lifecycle.status:
+        reply.fields |= {"version": session.version, "step": session.step}
+
+
+def due(session: Session, now: float) -> Command | None:
+    """A write that the session needs before it serves anyone, such as closing a round."""
+    return Command("close", "") if session.participants and rounds.is_due(session, now) else None
+
+
+def instead(command: Command, error: Error) -> Command:
+    """The write to make when one that was `due` is refused, so that the session is never stuck."""
+    failure = f"its result could not be applied: {error.detail}"
+    return Command(command.verb, command.session, fields={"failure": failure})
+
+
+def scoped(command: Command, body: Tensor | None) -> Command:
+    """The command under the idempotency key that the session knows it by."""
+    if command.verb == "contribute" and command.key and body is not None:
+        return contribution.scoped(command, body)
+    return command

@@ -1,0 +1,1 @@
+"""Connections to Redis: topologies, retries, scripts and the names of keys."""

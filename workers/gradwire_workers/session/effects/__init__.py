@@ -1,0 +1,1 @@
+"""The logged changes to a session's arrays."""

@@ -1,0 +1,116 @@
+"""What a write does to the arrays. Live writes and replay both apply these; they are part of the log."""
+
+import zlib
+from functools import lru_cache
+
+import msgspec
+import numpy as np
+
+from gradwire.dtypes import FLOATS, LARGEST
+from gradwire_workers.backends import Array, Update
+from gradwire_workers.rules import from_key
+from gradwire_workers.session import precision
+from gradwire_workers.session.arrays import Arrays, Inputs, Pending, state_name
+from gradwire_workers.session.effects.backlog import Recall
+from gradwire_workers.session.effects.federated import Accumulate, Hold, KeepPulls, Release
+from gradwire_workers.session.state import Session
+
+_LIMITS = {code: LARGEST[dtype] for code, dtype in FLOATS.items()}
+
+
+class Assign(msgspec.Struct, tag="assign", omit_defaults=True):
+    """Copies a field of the body into the same field of the arrays.
+
+    With `echo`, an element that is the master rounded to a dtype in which the client may have held it keeps
+    the master. `reply_code` is one more such dtype.
+    """
+
+    field: str
+    echo: bool = False
+    reply_code: str | None = None
+
+    def apply(self, session: Session, arrays: Arrays, inputs: Inputs) -> Pending:
+        stored, given = arrays[self.field], inputs[self.field]
+        for name, source in inputs.on_device(self.field, session).items():
+            target = stored.get(name)
+            if target is None or target.shape != source.shape:
+                target = stored[name] = arrays.backend.full(source.shape, 0, source.dtype)
+            elif self.echo and target.dtype in LARGEST:
+                held = {session.tensors[name].dtype, given[name].dtype, FLOATS.get(self.reply_code or "")}
+                narrow = [d for d in LARGEST if d in held and d.itemsize < target.dtype.itemsize]
+                source = precision.keep_echoes(arrays.backend, target, source, narrow)
+            target[...] = source
+        return []
+
+
+class Clear(msgspec.Struct, tag="clear"):
+    """Drops all the arrays."""
+
+    def apply(self, session: Session, arrays: Arrays, inputs: Inputs) -> Pending:
+        for field in list(arrays):
+            arrays[field].clear()
+        return []
+
+
+@lru_cache(4096)
+def _slots(rule: str, shape: tuple[int, ...]) -> list[tuple[str, tuple[int, ...], float]]:
+    """The start of each slot's name, its shape and its first value."""
+    return [(state_name(name, ""), *slot) for name, slot in from_key(rule).slots(shape).items()]
+
+
+class Cohort(msgspec.Struct, array_like=True):
+    """Tensors that take the same update. The scalars are logged, so replay depends on no maths library."""
+
+    rule: str
+    scalars: tuple[float, ...]
+    names: list[str]
+
+
+class Step(msgspec.Struct, tag="step", omit_defaults=True):
+    """Applies the body's gradients. `scales` are the factors of norm clipping."""
+
+    cohorts: list[Cohort]
+    clip_value: float | None = None
+    scales: dict[str, float] = {}
+    noise_sigma: float = 0.0
+    noise_seed: tuple[int, ...] = ()
+
+    def apply(self, session: Session, arrays: Arrays, inputs: Inputs) -> Pending:
+        gradients = inputs.on_device("gradients", session)
+        parameters, state, pending = arrays["parameters"], arrays["state"], []
+        sparse, scales = inputs["rows"], self.scales
+        for cohort in self.cohorts:
+            rule = from_key(cohort.rule)
+            for name in cohort.names:
+                parameter, gradient, slots = parameters[name], gradients[name], []
+                for prefix, shape, fill in _slots(cohort.rule, parameter.shape):
+                    array = state.get(prefix + name)
+                    if array is None or array.shape != shape:
+                        array = state[prefix + name] = arrays.backend.full(shape, fill, parameter.dtype)
+                    slots.append(array)
+                limit = _LIMITS[session.tensors[name].code]
+                update = Update(
+                    rule,
+                    cohort.scalars,
+                    parameter,
+                    gradient,
+                    tuple(slots),
+                    limit,
+                    self.clip_value,
+                    scales.get(name),
+                )
+                if self.noise_sigma:
+                    update.noise = self._noise(arrays, name, gradient)
+                if sparse:
+                    update.rows = inputs.rows(name)
+                pending.append((name, update))
+        return pending
+
+    def _noise(self, arrays: Arrays, name: str, gradient: Array) -> Array:
+        # NumPy promises a fixed stream for RandomState, and not for Generator.
+        bits = np.random.PCG64([*self.noise_seed, zlib.crc32(name.encode()), zlib.adler32(name.encode())])
+        noise = np.asarray(np.random.RandomState(bits).normal(0, self.noise_sigma, gradient.shape))
+        return arrays.backend.upload([noise], [gradient.dtype])[0]
+
+
+Effect = Assign | Clear | Step | Recall | Accumulate | Hold | KeepPulls | Release
