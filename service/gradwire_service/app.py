@@ -36,7 +36,7 @@ def build(context: Context) -> ASGIApp:
 
 class App:
     def __init__(self, context: Context) -> None:
-        self._context, self._gate = context, access.Gate(context.config)
+        self._context, self._access = context, access.AccessCheck(context.config)
         self._api = api = FastAPI(title="gradwire", docs_url=None, redoc_url=None, redirect_slashes=False)
         api.openapi = cache(openapi.document)  # type: ignore[method-assign]
         for operation in OPERATIONS:
@@ -66,7 +66,7 @@ class App:
         try:
             respond: ASGIApp = self._api
             try:
-                if token := self._gate.admit(path, scope["gradwire.headers"]):
+                if token := self._access.admit(path, scope["gradwire.headers"]):
                     await access.admit_participant(scope, token)
                 found = _BUSIEST.fullmatch(path)
                 if found and (direct := self._busiest.get((scope["method"], path.rpartition("/")[2]))):

@@ -67,7 +67,10 @@ def launch(arguments, environment, log):
     surround(journal, "commit", "commit", lambda link, name, write: write.position > 1)
     surround(journal, "commit", "create", lambda link, name, write: write.position == 1)
     surround(
-        journal, "_judge", "install", lambda link, prefix, call, _: call[1] == session_scripts.INSTALL("")[1]
+        journal,
+        "_run_script",
+        "install",
+        lambda link, prefix, call, _: call[1] == session_scripts.INSTALL("")[1],
     )
     surround(
         Node, "execute", "pipeline", lambda node, calls, *_: any(_COMMIT_SHA in call[:2] for call in calls)

@@ -32,7 +32,7 @@ from gradwire_workers.store import index
 from gradwire_workers.store.blobs.payload import Payload
 
 _DRAIN_S = 30.0
-_TIDY_S = 2.0
+_CLEAN_UP_S = 2.0
 
 
 def host() -> str:
@@ -64,9 +64,9 @@ class Fleet:
             capacity = options.memory_bytes or machine.session_memory(self.backend.memory_bytes)
             self._engine = Engine(link, self.backend, capacity, self.id)
             self._inbox = Inbox(link, self._engine)
-        self._chores, self._loops = Tasks(), Tasks()
+        self._cleanups, self._loops = Tasks(), Tasks()
         self._roster = Roster(link, self.id, self._engine)
-        self._router = Router(link, self.id, self._roster, self._chores)
+        self._router = Router(link, self.id, self._roster, self._cleanups)
         self.reads = Reads(link, self._router, self._loops)
         self._awaited_deadlines: set[tuple[str, float]] = set()
 
@@ -79,9 +79,9 @@ class Fleet:
             fleet = cls(link, options)
             stack.push_async_callback(fleet._close)
             await fleet._roster.beat()
-            fleet._loops.repeat("heartbeat", fleet._pulse, BEAT_S)
+            fleet._loops.repeat("heartbeat", fleet._heartbeat, BEAT_S)
             fleet._loops.repeat("deadlines", fleet._await_deadlines, BEAT_S)
-            fleet._loops.repeat("clean-up", fleet._tidy, _TIDY_S)
+            fleet._loops.repeat("clean-up", fleet._clean_up, _CLEAN_UP_S)
             fleet._loops.repeat("mailbox", mailbox.Reader(link, fleet.id, fleet._deliver).deliver_next, 0)
             yield fleet
 
@@ -101,7 +101,7 @@ class Fleet:
 
     def release(self, payload: Payload) -> None:
         if payload.needs_discard:
-            self._chores.start(payload.discard())
+            self._cleanups.start(payload.discard())
 
     async def submit(self, command: Command, payload: Payload | None = None) -> Reply:
         version = None
@@ -119,7 +119,7 @@ class Fleet:
             version = reply.fields.get("version")
             return reply
         finally:
-            self.reads.nudge(command.session, version)
+            self.reads.notify_write(command.session, version)
             if payload:
                 self.release(payload)
 
@@ -163,7 +163,7 @@ class Fleet:
         """The background jobs whose latest run failed."""
         return sorted(self._loops.failing)
 
-    async def _pulse(self) -> None:
+    async def _heartbeat(self) -> None:
         garbage.collect()
         buffers.trim()
         await self._roster.beat()
@@ -175,7 +175,7 @@ class Fleet:
                 self._awaited_deadlines.add(deadline)
                 self._loops.start(self._wake(*deadline))
 
-    async def _tidy(self) -> None:
+    async def _clean_up(self) -> None:
         """Frees what faults left behind, a little at a time."""
         await self.link.recount()
         if self._engine and self._inbox:
@@ -205,8 +205,8 @@ class Fleet:
             await self._inbox.tasks.close(_DRAIN_S)
             self._roster.engine = None
             with suppress(Error):
-                await self._roster.beat(farewell=True)
+                await self._roster.beat(is_last=True)
         await self._loops.close()
-        await self._chores.close(_DRAIN_S)
+        await self._cleanups.close(_DRAIN_S)
         if self._engine:
             await self._engine.close()

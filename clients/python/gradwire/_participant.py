@@ -48,7 +48,7 @@ class Participant:
         self._last_version = math.inf if until_version is None else until_version
         self._timeout_s = timeout_s
         self.status: Json = {}
-        self._welcomed_under = ""  # while this revision holds, the next round needs no look at the status
+        self._admitted_under = ""  # while this revision holds, the next round needs no look at the status
         self._usual_wait_s = 0.0
         self.errors: dict[str, Tensor] = {}
         self.own: Parameters | None = None  # in elastic mode a client goes on from its own parameters
@@ -65,7 +65,7 @@ class Participant:
             if after is not None:
                 base = yield from self.session._poll(after, max(0, min(wait_s, end - time.monotonic())))
                 wait_s = min(2 * wait_s, _LONGEST_POLL_S)
-            if base is not None and after == awaited and base.info.get("revision") == self._welcomed_under:
+            if base is not None and after == awaited and base.info.get("revision") == self._admitted_under:
                 self.place = base.version, base.info["round"]
                 self._usual_wait_s = max(time.monotonic() - start, 0.8 * self._usual_wait_s)
                 return base if base.version < self._last_version else None
@@ -78,8 +78,8 @@ class Participant:
             self._require_usable(status["mode"])
             if status["version"] >= self._last_version:
                 return None
-            if self._welcome(status):
-                self._welcomed_under = status["revision"]
+            if self._may_contribute(status):
+                self._admitted_under = status["revision"]
                 if self.own is not None and self.own.keys() == status["tensors"].keys():
                     return self.own
                 if base is None or base.version < status["version"]:
@@ -99,7 +99,7 @@ class Participant:
         if self.compression and mode in ("async", "elastic"):
             raise Invalid(f"compression is for deltas, and {mode} mode takes whole parameters")
 
-    def _welcome(self, status: Json) -> bool:
+    def _may_contribute(self, status: Json) -> bool:
         if not status["tensors"] or self.sat_out == self.place:
             return False
         if (open_round := status["round"]) is None:

@@ -97,7 +97,7 @@ class Server:
             if method != "GET":
                 headers += [("Idempotency-Key", key), ("Idempotency-Sequence", str(sequence))]
             request = Request(method, _url(url), headers, body.parts if body else (), self.timeout_s + wait_s)
-            return (yield from self._persist(Send(request, sink, progress), outage_s))
+            return (yield from self._send_with_retries(Send(request, sink, progress), outage_s))
 
     def _patience_s(self, outage_s: float | None) -> float:
         if self.gone:
@@ -105,7 +105,7 @@ class Server:
         usual_s = self.retry_s if self.reached else min(self.retry_s, _FIRST_CONTACT_S)
         return usual_s if outage_s is None else max(usual_s, outage_s)
 
-    def _persist(self, send: Send, outage_s: float | None) -> Plan[Received]:
+    def _send_with_retries(self, send: Send, outage_s: float | None) -> Plan[Received]:
         failing_since = None
         pause_s = 0.02
         next_notice_s = _FIRST_NOTICE_S

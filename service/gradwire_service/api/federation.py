@@ -28,7 +28,7 @@ async def contribute(request: Request) -> Response:
     size = int(header_of(request, b"content-length") or 0)
     if not admission.LEAST_BYTES <= size <= context_of(request).config.body_bytes:
         return await submit.run(request, "contribute")
-    async with admission.door_of(session_of(request)).entered(connection_of(request), size):
+    async with admission.limiter_for(session_of(request)).entered(connection_of(request), size):
         return await submit.run(request, "contribute")
 
 

@@ -18,7 +18,7 @@ _SESSIONS = "/v1/sessions/"
 _FOR_PARTICIPANTS = frozenset([("GET", ""), ("GET", "parameters"), ("POST", "updates")])
 
 
-class Gate:
+class AccessCheck:
     def __init__(self, config: Config) -> None:
         self._config = config
         # Digests are compared, so that not even the key's length shows in the time taken.

@@ -16,7 +16,7 @@ _PLACES = 4
 _BYTES_A_SECOND = 400e6  # about as fast as a worker commits
 
 
-class Door:
+class UploadLimiter:
     def __init__(self) -> None:
         self._inside: list[Connection] = []
         self._queue, self._left = asyncio.Lock(), asyncio.Event()
@@ -40,8 +40,8 @@ class Door:
             self._left.set()
 
 
-_doors: weakref.WeakValueDictionary[str, Door] = weakref.WeakValueDictionary()
+_limiters: weakref.WeakValueDictionary[str, UploadLimiter] = weakref.WeakValueDictionary()
 
 
-def door_of(session: str) -> Door:
-    return _doors.setdefault(session, Door())
+def limiter_for(session: str) -> UploadLimiter:
+    return _limiters.setdefault(session, UploadLimiter())

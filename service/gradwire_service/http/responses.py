@@ -12,7 +12,7 @@ from starlette.types import Receive, Scope, Send
 from gradwire import codec
 from gradwire.errors import Error
 from gradwire_service.http.bodies import BINARY_TYPES
-from gradwire_service.http.routing import Sized, header_of
+from gradwire_service.http.routing import BudgetedResponse, header_of
 from gradwire_service.http.uvicorn_peer import PROBLEM
 from gradwire_service.json import writer
 from gradwire_service.limits import SMALL_BYTES
@@ -24,7 +24,7 @@ _SLICE_BYTES = 1 << 20
 _TLS_SLICE_BYTES = 1 << 17  # TLS shows progress only by whole slices, and a slow reader must not seem stalled
 
 
-class Whole(Sized):
+class BufferResponse(BudgetedResponse):
     """A body that is sent from where it lies."""
 
     def __init__(self, status: int, media_type: str, data: bytes | memoryview, source: object = None) -> None:
@@ -46,7 +46,7 @@ class Whole(Sized):
         await send({"type": "http.response.body"})
 
 
-class Printed(Sized):
+class StreamedJsonResponse(BudgetedResponse):
     """JSON that is printed as the client takes it. Other requests run between its pieces."""
 
     def __init__(self, reply: Reply, size: int, write: Callable[[], Iterator[bytes | memoryview]]) -> None:
@@ -77,11 +77,11 @@ class Printed(Sized):
 
 
 def json(fields: Mapping[str, Any], status: int = 200) -> Response:
-    return Whole(status, JSON, orjson.dumps(fields))
+    return BufferResponse(status, JSON, orjson.dumps(fields))
 
 
 def problem(error: Error) -> Response:
-    response = Whole(error.status, PROBLEM, orjson.dumps(error.to_problem()))
+    response = BufferResponse(error.status, PROBLEM, orjson.dumps(error.to_problem()))
     if error.status in (429, 503):
         response.raw_headers.append((b"retry-after", b"1"))
     if error.status == 401:
@@ -112,8 +112,8 @@ async def render(reply: Reply, binary: bool, flat: Collection[str] = ()) -> Resp
     if reply.body is None:
         return json(reply.fields, reply.status)
     if binary:
-        return Whole(reply.status, codec.MEDIA_TYPE, reply.body.data, reply)
+        return BufferResponse(reply.status, codec.MEDIA_TYPE, reply.body.data, reply)
     write = partial(writer.write, reply.body, flat)
     if reply.body.size <= SMALL_BYTES:
-        return Whole(reply.status, JSON, b"".join(write()))
-    return Printed(reply, reply.body.size, write)
+        return BufferResponse(reply.status, JSON, b"".join(write()))
+    return StreamedJsonResponse(reply, reply.body.size, write)

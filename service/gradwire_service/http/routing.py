@@ -57,7 +57,7 @@ def route(
     return register
 
 
-class Sized(Response):
+class BudgetedResponse(Response):
     """A response that keeps `size` bytes of `source` in memory until it is sent. Others may share them."""
 
     size: int
@@ -72,7 +72,7 @@ class Sized(Response):
 
 def has_room(request: Request, response: Response) -> bool:
     """Whether the reply to a read fits the byte budget, in which it then counts."""
-    if not isinstance(response, Sized) or response.size <= SMALL_BYTES:
+    if not isinstance(response, BudgetedResponse) or response.size <= SMALL_BYTES:
         return True
     return connection_of(request).hold.share(response.source, response.size, forced=False)
 
@@ -83,7 +83,7 @@ class BareRoute(APIRoute):
 
     async def _read(self, request: Request) -> Response:
         response: Response = await self.endpoint(request)
-        if isinstance(response, Sized) and not has_room(request, response):
+        if isinstance(response, BudgetedResponse) and not has_room(request, response):
             # Waiting with the reply in hand would take the very memory that is short.
             size = response.size
             del response

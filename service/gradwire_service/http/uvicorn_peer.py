@@ -149,7 +149,7 @@ class Connection(HttpToolsProtocol):
         elif not self.transport.is_closing():
             # An unused connection just closes, or its first request would take this for the answer.
             if error and not answered and (self.moved_bytes or not isinstance(error, TooSlow)):
-                self.transport.write(_last_words(error))
+                self.transport.write(_raw_error_response(error))
             self.transport.close()
         self._tell_the_request()
 
@@ -258,7 +258,7 @@ def _long_head() -> TooLarge:
     return TooLarge(f"the request's address and headers are past the limit of {HEAD_BYTES} bytes")
 
 
-def _last_words(error: Error) -> bytes:
+def _raw_error_response(error: Error) -> bytes:
     body = orjson.dumps(error.to_problem())
     again = b"retry-after: 1\r\n" if isinstance(error, Overloaded) else b""
     headers = b"content-type: %s\r\ncontent-length: %d\r\nconnection: close\r\n" % (

@@ -72,7 +72,7 @@ async def test_a_key_of_the_wrong_type_is_damage_and_refuses_the_whole_write(red
         with pytest.raises(errors.Damaged):
             await caller.step("s")
         assert (await caller.fleet.sessions("", "", 1))["sessions"][0]["version"] == 0
-        assert caller.fleet.link.doubts == 0
+        assert caller.fleet.link.resend_count == 0
         await caller.create("s", if_exists="replace")
         assert value(await caller.step("s")) == 1
 
@@ -85,7 +85,7 @@ async def test_a_missing_permission_is_reported_at_once_and_not_as_an_outage(red
         redis.ask(redis.nodes[0], "ACL", "SETUSER", "default", f"-{command}")
         with pytest.raises(errors.Error, match="refused a command") as refusal:
             await caller.step("s")
-        assert (refusal.value.status, caller.fleet.link.doubts) == (500, 0)
+        assert (refusal.value.status, caller.fleet.link.resend_count) == (500, 0)
 
 
 @synchronously

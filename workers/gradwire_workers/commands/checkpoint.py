@@ -91,7 +91,7 @@ def restore(existing: Session | None, request: Request[Checkpoint]) -> Decision:
     if file.changes:
         _fork(decision, request, session.policy.changed(file.changes, new_rule=True))
     decision.session = _checked(decision.session, request)
-    return lifecycle.settle_name(existing, request, decision, decision.session.policy.settings)
+    return lifecycle.apply_if_exists(existing, request, decision, decision.session.policy.settings)
 
 
 def load(session: Session, request: Request[Load]) -> Decision:

@@ -25,7 +25,7 @@ def begin(policy: Policy, now: float) -> Session:
     return Session(session_id, now, policy.text, origin.digest(policy), created_in_format=FORMAT)
 
 
-def settle_name(
+def apply_if_exists(
     existing: Session | None, request: Request[Any], created: Decision, asked: Settings
 ) -> Decision:
     """`created`, which was made from `asked`, or whatever `if_exists` makes of it when the name is taken."""
@@ -54,7 +54,7 @@ def create(existing: Session | None, request: Request[Settings]) -> Decision:
     if request.inputs["parameters"]:
         created.session = parameters.accept(created.session, request, add=True)
         created.effects, created.history = [Assign("parameters")], {}
-    return settle_name(existing, request, created, request.fields)
+    return apply_if_exists(existing, request, created, request.fields)
 
 
 def reconfigured(session: Session, policy: Policy) -> tuple[Session, list[str]]:

@@ -16,7 +16,7 @@ from gradwire_workers.rules import Progress, Rule
 from gradwire_workers.runtime.schema import quoted
 from gradwire_workers.session.arrays import Inputs
 from gradwire_workers.session.effects.backlog import Recall
-from gradwire_workers.session.effects.step import Assign, Cohort, Step
+from gradwire_workers.session.effects.step import Assign, Step, TensorGroup
 from gradwire_workers.session.policy import step_matchers
 from gradwire_workers.session.state import Session
 
@@ -76,7 +76,7 @@ def plan(session: Session, inputs: Inputs, fields: requests.Step, staleness: int
     default = rule_of(0, None)
     if not math.isfinite(default[1]):
         raise Invalid(f"the schedule makes the rate {default[1]} at step {k + 1}; change the schedule")
-    cohorts, progress = [], dict(session.progress)
+    tensor_groups, progress = [], dict(session.progress)
     for (group, extra, before), names in alike.items():
         rule, lr = default if (group, extra) == (0, None) else rule_of(group, extra)
         if not rule.elementwise and (sparse := inputs["rows"].keys() & names):
@@ -84,11 +84,11 @@ def plan(session: Session, inputs: Inputs, fields: requests.Step, staleness: int
                 f"rows {quoted(min(sparse))}: {rule.name} works on whole tensors; send a dense gradient"
             )
         scalars, after = rule.plan(before, k + 1, lr)
-        cohorts.append(Cohort(rule.key, scalars, names))
+        tensor_groups.append(TensorGroup(rule.key, scalars, names))
         progress.update(dict.fromkeys(names, after))
 
     norm, scales = _clip(session, inputs, default[0].clip_eps)
-    effect = Step(cohorts, settings.clip.value if settings.clip else None, scales)
+    effect = Step(tensor_groups, settings.clip.value if settings.clip else None, scales)
     if noise := settings.noise:
         effect.noise_sigma, effect.noise_seed = (
             math.sqrt(noise.scale / (1 + k) ** noise.decay),

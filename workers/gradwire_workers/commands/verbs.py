@@ -152,7 +152,7 @@ def due(session: Session, now: float) -> Command | None:
     return Command("close", "") if session.participants and rounds.is_due(session, now) else None
 
 
-def instead(command: Command, error: Error) -> Command:
+def fallback_command(command: Command, error: Error) -> Command:
     """The write to make when one that was `due` is refused, so that the session is never stuck."""
     failure = f"its result could not be applied: {error.detail}"
     return Command(command.verb, command.session, fields={"failure": failure})

@@ -7,7 +7,7 @@ from collections import OrderedDict
 from gradwire.dtypes import Tensor
 from gradwire.errors import Error, NoRoom
 from gradwire_workers.dispatch import mailbox
-from gradwire_workers.dispatch.large_replies import Parcel
+from gradwire_workers.dispatch.large_replies import LargeReply
 from gradwire_workers.dispatch.mailbox import Answer, Order, Pull
 from gradwire_workers.engine.engine import Engine
 from gradwire_workers.redis.link import Link
@@ -17,7 +17,7 @@ from gradwire_workers.store.journal import Ticket, Unstaged, Withdrawn
 
 _log = logging.getLogger("gradwire.inbox")
 
-# Mail passes through Lua, which hashes every byte; past this, a parcel's extra round trips cost less.
+# Mail passes through Lua, which hashes every byte; past this, a large_reply's extra round trips cost less.
 _MAILED_BYTES = 128 << 10
 
 
@@ -26,13 +26,13 @@ class Inbox:
         self.tasks = Tasks()
         self.open = True
         self._link, self._engine = link, engine
-        self._running: dict[str, Parcel | None] = {}
+        self._running: dict[str, LargeReply | None] = {}
         self._finished: OrderedDict[str, float] = OrderedDict()
 
     def deliver(self, mail: Order | Pull) -> None:
         if isinstance(mail, Pull):
-            if parcel := self._running.get(mail.attempt):
-                parcel.pull(mail)
+            if large_reply := self._running.get(mail.attempt):
+                large_reply.pull(mail)
         elif mail.attempt in self._finished or not (self.open or mail.attempt in self._running):
             # Running it again could apply a write whose refusal is still on its way; a new attempt cannot.
             lost = _refusal(mail, Withdrawn("this attempt is over"))
@@ -56,9 +56,9 @@ class Inbox:
                 _log.exception("a command failed", extra={"session": order.command.session})
                 answer = _refusal(order, Error("the worker failed on this request; its log has the cause"))
             if body is not None and body.size > _MAILED_BYTES:
-                answer.parcel_bytes = body.size
-                parcel = self._running[order.attempt] = Parcel(body)
-                await parcel.send(self._link, order.sender, answer)
+                answer.large_body_bytes = body.size
+                large_reply = self._running[order.attempt] = LargeReply(body)
+                await large_reply.send(self._link, order.sender, answer)
             else:
                 answer.body = None if body is None else body.tobytes()
                 await mailbox.send(self._link, order.sender, answer)

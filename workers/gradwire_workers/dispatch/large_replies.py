@@ -26,7 +26,7 @@ class ReplyLost(Unavailable):
     """The command was carried out, and must be repeated for its reply."""
 
 
-class Parcel:
+class LargeReply:
     """The sender's side."""
 
     def __init__(self, body: Tensor) -> None:
@@ -76,7 +76,11 @@ async def receive(
 async def _collect(
     link: Link, receiver: str, sender: str, answer: mailbox.Answer, alive: Callable[[], bool]
 ) -> Tensor:
-    body, checksum, prefix = buffers.allocate(answer.parcel_bytes), xxhash.xxh3_64(), keys.process(receiver)
+    body, checksum, prefix = (
+        buffers.allocate(answer.large_body_bytes),
+        xxhash.xxh3_64(),
+        keys.process(receiver),
+    )
     filled = allowed = 0
 
     async def pull() -> None:

@@ -53,11 +53,11 @@ class Answer(msgspec.Struct, tag="answer"):
     head: str = ""
     committed: bool = False
     body: bytes | None = None
-    parcel_bytes: int = 0  # the size of a body that is too large for mail
+    large_body_bytes: int = 0  # the size of a body that is too large for mail
 
 
 class Pull(msgspec.Struct, tag="pull"):
-    """Lets a worker publish an attempt's parcel up to byte `end`. With no channel, it is not wanted."""
+    """Lets a worker publish an attempt's large_reply up to byte `end`. With no channel, it is not wanted."""
 
     attempt: str
     channel: str
@@ -70,7 +70,7 @@ _decode = msgspec.msgpack.Decoder(Mail).decode
 
 async def send(link: Link, process_id: str, mail: Mail) -> None:
     prefix = keys.process(process_id)
-    await link.read(prefix, _SEND(prefix, msgspec.msgpack.encode(mail)))
+    await link.send(prefix, _SEND(prefix, msgspec.msgpack.encode(mail)))
 
 
 class Reader:

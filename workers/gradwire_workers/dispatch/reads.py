@@ -68,7 +68,7 @@ class Reads:
                 return None
             seen = await self._change(name, seen, end - time.monotonic())
 
-    def nudge(self, name: str, version: int | None) -> None:
+    def notify_write(self, name: str, version: int | None) -> None:
         """Spares the waiters a polling interval after a write through this process that may concern them."""
         if (watch := self._watches.get(name)) and any(seen and seen[1] != version for seen in watch.waiters):
             watch.look_now.set()

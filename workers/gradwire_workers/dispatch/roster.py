@@ -54,11 +54,11 @@ class Roster:
         self._placed: Counter[str] = Counter()
         self._heard_at = self._lenient_until = 0.0
 
-    async def beat(self, farewell: bool = False) -> None:
+    async def beat(self, is_last: bool = False) -> None:
         """A worker's last beat is an empty one, so that nobody mistakes its going for a lost heartbeat."""
         said = self.engine and {**self.engine.describe(), "draining": self.draining}
-        own = msgspec.msgpack.encode(said) if said or farewell else b""
-        (live,) = await self._link.read(keys.FLEET, _BEAT(keys.FLEET, self._id, own))
+        own = msgspec.msgpack.encode(said) if said or is_last else b""
+        (live,) = await self._link.send(keys.FLEET, _BEAT(keys.FLEET, self._id, own))
         now = time.monotonic()
         heard = {
             worker.decode(): (figures := msgspec.msgpack.decode(packed))

@@ -47,7 +47,7 @@ _ROUTE = Script(
     when_full=True,
 )
 
-_TEAR_UP = Script(
+_CANCEL_TICKET = Script(
     """
     redis.set_repl(redis.REPL_NONE)
     if redis.call('GET', TICKET .. ARGV[1]) == ARGV[2] then redis.call('DEL', TICKET .. ARGV[1]) end""",
@@ -135,7 +135,7 @@ class Router:
         """
         prefix = keys.session(order.command.session)
         call = _ROUTE(prefix, choices[0], self._id, order.ticket, order.attempt, *choices)
-        ((owner, session_id, placed),) = await self._link.read(prefix, call)
+        ((owner, session_id, placed),) = await self._link.send(prefix, call)
         if placed and (session_id or verbs.VERBS[order.command.verb].creates):
             self._roster.note_placement(owner.decode())
         return owner.decode(), session_id.decode()
@@ -158,13 +158,13 @@ class Router:
             self._waiting.pop(order.attempt, None)
             # A commit takes its ticket with it, unless a resend wrote it again.
             if order.ticket and (answer is None or sent > 1 or not answer.committed):
-                self._tasks.start(self._tear_up(order))
+                self._tasks.start(self._cancel_ticket(order))
         if answer.status >= 400:
             raise Error.from_problem(answer.fields)
         if payload and answer.committed:
             payload.adopted()
         body = None if answer.body is None else np.frombuffer(answer.body, np.uint8)
-        if answer.parcel_bytes:
+        if answer.large_body_bytes:
             body = await large_replies.receive(
                 self._link, self._id, owner, answer, lambda: owner in self._roster.workers
             )
@@ -175,7 +175,7 @@ class Router:
         choices = [owner, *self._roster.fit(0)]
         return owner not in self._roster.workers or (await self._route(order, choices))[0] != owner
 
-    async def _tear_up(self, order: Order) -> None:
+    async def _cancel_ticket(self, order: Order) -> None:
         prefix = keys.session(order.command.session)
         with suppress(Unavailable):  # it expires anyway
-            await self._link.read(prefix, _TEAR_UP(prefix, order.ticket, order.attempt))
+            await self._link.send(prefix, _CANCEL_TICKET(prefix, order.ticket, order.attempt))

@@ -19,10 +19,10 @@ A = TypeVarTuple("A")
 
 # Below this, handing work to a thread takes longer than doing it.
 _LIGHT_BYTES = 4 << 20
-_WARY_S = 5.0
+_UNSHARED_S = 5.0
 
 
-class Spoiled(Exception):
+class SharedLaunchFailed(Exception):
     """A launch that this session shared has failed, perhaps through another's fault."""
 
 
@@ -33,7 +33,7 @@ class Compute:
         # Apart, so that a small session's replay never queues behind large updates.
         self._heavy, self._light = (ThreadPoolExecutor(4, f"gradwire-{kind}") for kind in ("heavy", "light"))
         self._launches = Batcher(self.launch)
-        self._wary_until = 0.0  # until then no launch is shared, so that a failure finds its one cause
+        self._unshared_until = 0.0  # until then no launch is shared, so that a failure finds its one cause
 
     async def call(self, weight_bytes: int, work: Callable[[*A], T], *arguments: *A) -> T:
         if weight_bytes <= _LIGHT_BYTES:
@@ -48,7 +48,7 @@ class Compute:
         updates = [update for _, update in pending]
         if not self.backend.ready(updates):
             await self.in_thread(weight_bytes, self._run_alone, pending)
-        elif updates and time.monotonic() > self._wary_until and await self._has_company():
+        elif updates and time.monotonic() > self._unshared_until and await self._others_are_working():
             require_finite(pending, await self._launches.submit(updates))
         else:
             self._on_device(self._run_alone, pending)
@@ -66,7 +66,7 @@ class Compute:
         threads = self._light if weight_bytes <= _LIGHT_BYTES else self._heavy
         return await asyncio.wrap_future(threads.submit(lambda: self._on_device(work, *arguments)))
 
-    async def _has_company(self) -> bool:
+    async def _others_are_working(self) -> bool:
         """Whether other sessions are at work, once the requests that came with this one have begun."""
         if self._turns.sessions == 1:
             await asyncio.sleep(0)
@@ -88,6 +88,6 @@ class Compute:
         except Exception as error:
             if len(sessions) == 1:
                 raise
-            self._wary_until = time.monotonic() + _WARY_S
-            raise Spoiled from error
+            self._unshared_until = time.monotonic() + _UNSHARED_S
+            raise SharedLaunchFailed from error
         return [[*islice(finite, len(updates))] for updates in sessions]

@@ -14,7 +14,7 @@ from gradwire_workers.commands import verbs
 from gradwire_workers.commands.messages import UNCHANGED, Command, Reply
 from gradwire_workers.engine import loader
 from gradwire_workers.engine.cache import Cache
-from gradwire_workers.engine.compute import Compute, Spoiled
+from gradwire_workers.engine.compute import Compute, SharedLaunchFailed
 from gradwire_workers.engine.resident import Resident
 from gradwire_workers.engine.snapshots import Snapshots
 from gradwire_workers.engine.turns import Turns
@@ -31,7 +31,7 @@ _CLOSING_S = 60.0
 _SWEEP = 64
 
 
-class Resent(Exception):
+class CommitInDoubt(Exception):
     """The head had moved when a commit was sent again, so its first sending may have gone through."""
 
     def __init__(self, session_id: str) -> None:
@@ -58,11 +58,11 @@ class Engine:
             for _ in range(_MOST_RELOADS):
                 try:
                     return await self._serve(command, payload, ticket)
-                except Resent as resent:
+                except CommitInDoubt as doubt:
                     # It may have applied, so it must not go on to a new session of the same name.
                     if not verbs.VERBS[command.verb].creates:
-                        command = msgspec.structs.replace(command, session_id=resent.session_id)
-                except (HeadMoved, Spoiled):
+                        command = msgspec.structs.replace(command, session_id=doubt.session_id)
+                except (HeadMoved, SharedLaunchFailed):
                     pass
                 self._cache.drop(name)
             raise Unavailable(f"other workers keep writing to session {quoted(name)}")
@@ -128,7 +128,9 @@ class Engine:
         try:
             if verb.needs_arrays:
                 # The clock of whoever saw the deadline pass counts too, or a slow one here would miss it.
-                await self._settle(name, resident, command.fields["at"] if command.verb == "wake" else 0.0)
+                await self._run_due_writes(
+                    name, resident, command.fields["at"] if command.verb == "wake" else 0.0
+                )
             if verb.decide:
                 return await self._write(resident, command, payload, ticket)
             await journal.confirm(self._link, name, resident.head)
@@ -148,7 +150,7 @@ class Engine:
         except Damaged:
             if command.if_exists != "replace":
                 raise
-            return await loader.wreck(self._link, self._compute, name)
+            return await loader.damaged_placeholder(self._link, self._compute, name)
         # At once, since a session that is evicted after every command would never have its turn for one.
         if resident and resident.snapshot_due(0, self._cache.log_allowance_bytes):
             with suppress(MemoryError):
@@ -164,17 +166,17 @@ class Engine:
             return await self._repeat(resident, command, payload, receipt, digest)
         if command.session_id not in (None, resident.session.id):
             raise Conflict(f"session {quoted(name)} was replaced while this request was on its way")
-        doubts = self._link.doubts
+        resends = self._link.resend_count
         try:
             reply = await self._writer.write(resident, command, payload, digest, ticket)
         except HeadMoved:
-            if self._link.doubts == doubts:
+            if self._link.resend_count == resends:
                 raise
-            raise Resent(resident.session.id) from None
+            raise CommitInDoubt(resident.session.id) from None
         if verbs.VERBS[command.verb].needs_arrays and verbs.due(resident.session, time.time()):
             try:
-                await self._settle(name, resident)
-            except (HeadMoved, Spoiled, Error, MemoryError):
+                await self._run_due_writes(name, resident)
+            except (HeadMoved, SharedLaunchFailed, Error, MemoryError):
                 resident.dirty = True  # the write itself stands, and the next command settles the rest
             verbs.catch_up(command, reply, resident.session)
         return reply
@@ -205,7 +207,7 @@ class Engine:
         reply.head = resident.head
         return reply
 
-    async def _settle(self, name: str, resident: Resident, at: float = 0.0) -> None:
+    async def _run_due_writes(self, name: str, resident: Resident, at: float = 0.0) -> None:
         """Makes the writes that the session's own state calls for."""
         while command := verbs.due(resident.session, max(at, time.time())):
             command.session = name
@@ -216,7 +218,7 @@ class Engine:
                 self._cache.drop(name)
                 fresh = await loader.load(self._link, self._compute, self._cache, name, True)
                 if fresh and fresh.head == resident.head:
-                    await self._writer.write(fresh, verbs.instead(command, error), None, 0, None)
+                    await self._writer.write(fresh, verbs.fallback_command(command, error), None, 0, None)
                 raise HeadMoved from None
             # Between rounds a snapshot holds no sums and delays nobody, so one is taken at half the limit.
             if resident.snapshot_due(resident.log_bytes // 2, self._cache.log_allowance_bytes):

@@ -9,7 +9,7 @@ from gradwire_workers.engine.compute import Compute
 from gradwire_workers.engine.resident import Resident, log_cost
 from gradwire_workers.redis.link import Link
 from gradwire_workers.session.arrays import Arrays, Inputs
-from gradwire_workers.session.entry import Entry, evolve
+from gradwire_workers.session.entry import Entry, apply_effects
 from gradwire_workers.session.state import Session
 from gradwire_workers.store import journal
 from gradwire_workers.store.blobs import payload
@@ -49,7 +49,7 @@ async def load(link: Link, compute: Compute, cache: Cache, name: str, with_array
     return resident
 
 
-async def wreck(link: Link, compute: Compute, name: str) -> Resident:
+async def damaged_placeholder(link: Link, compute: Compute, name: str) -> Resident:
     """As much of a damaged session as it takes to replace it."""
     session_id, head = await journal.identify(link, name)
     return Resident(Session(session_id), Arrays(compute.backend), head)
@@ -65,6 +65,6 @@ def _metadata(stored: journal.Stored) -> Session:
 def _replay(session: Session, entry: Entry, body: Tensor | None, arrays: Arrays) -> Session:
     session = entry.after(session)
     tensors = {} if body is None else codec.by_field(codec.decode(body)[1], entry.field)
-    pending = evolve(session, entry.effects, arrays, Inputs(arrays.backend, tensors))
+    pending = apply_effects(session, entry.effects, arrays, Inputs(arrays.backend, tensors))
     arrays.backend.run([update for _, update in pending])
     return session

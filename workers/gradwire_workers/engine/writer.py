@@ -19,7 +19,7 @@ from gradwire_workers.engine.snapshots import Snapshots
 from gradwire_workers.redis import keys
 from gradwire_workers.redis.link import Link
 from gradwire_workers.session.arrays import Arrays, Pending
-from gradwire_workers.session.entry import Entry, evolve, reproducible, results
+from gradwire_workers.session.entry import Entry, apply_effects, reproducible, results
 from gradwire_workers.session.state import Session
 from gradwire_workers.store import index, journal
 from gradwire_workers.store.blobs.payload import Payload
@@ -70,8 +70,10 @@ class Writer:
         resident.dirty = True
         entry, logged, reply = await compute.apply(
             size + footprint,
-            partial(evolve, session, decision.effects, resident.arrays, decision.derived or request.inputs),
-            partial(_conclude, resident.session, request, decision),
+            partial(
+                apply_effects, session, decision.effects, resident.arrays, decision.derived or request.inputs
+            ),
+            partial(_entry_and_reply, resident.session, request, decision),
         )
         applied = time.perf_counter()
 
@@ -171,7 +173,7 @@ class Writer:
             self._snapshots.tasks.start(index.remove(link, name, replaced.session.id))
 
 
-def _conclude(
+def _entry_and_reply(
     before: Session, request: Request[Any], decision: Decision, pending: Pending
 ) -> tuple[Entry, Tensor | None, Reply]:
     """The entry for a write that has been applied, its body if that is not the request's, and the reply."""

@@ -21,7 +21,7 @@ async def connect(url: str, durability: Durability, replicas: int | None = None)
     """`replicas` is how many must confirm each write: by default, all that the poorest master has now."""
     link = Link(Address.parse(url))
     try:
-        await _choose_replicas(link, durability, replicas, await _patiently(link, durability))
+        await _choose_replicas(link, durability, replicas, await _check_masters(link, durability))
     except BaseException:
         await link.close()
         raise
@@ -55,7 +55,7 @@ async def _choose_replicas(
         link.wait_for(Quorum(fewest, max(fewest - 1, min(fewest, 1))))
 
 
-async def _patiently(link: Link, durability: Durability) -> list[int]:
+async def _check_masters(link: Link, durability: Durability) -> list[int]:
     give_up = time.monotonic() + _PATIENCE_S
     while True:
         try:
@@ -98,5 +98,5 @@ async def _check(node: Node, link: Link, durability: Durability) -> int:
                     "or choose --durability replica or memory"
                 )
     await node.load_scripts()
-    node.reign = info["master_replid"]
+    node.replication_id = info["master_replid"]
     return int(info["connected_slaves"])

@@ -30,7 +30,7 @@ class Link:
         self.address = address
         self.clustered = False
         self.quorum = Quorum()
-        self.doubts = 0  # how often a call that may have run was sent again
+        self.resend_count = 0  # how often a call that may have run was sent again
         self._nodes: dict[Endpoint, Node] = {}
         self._sentinels = [Node(seed, address.sentinel_options) for seed in address.seeds if address.master]
         self._masters: list[Node] = []  # one for each range of slots
@@ -38,17 +38,17 @@ class Link:
         self._stale = True
         self._discovering = asyncio.Lock()
 
-    async def read(self, prefix: str, *calls: Call) -> list[Any]:
+    async def send(self, prefix: str, *calls: Call) -> list[Any]:
         """Small calls, pipelined with whatever else is waiting."""
         return await self._retry(prefix, lambda node: node.plain.submit((prefix, calls)))
 
-    async def commit(self, prefix: str, *calls: Call) -> list[Any]:
-        """As `read`, and returns once all that these calls wrote or saw is as durable as was chosen."""
+    async def send_durably(self, prefix: str, *calls: Call) -> list[Any]:
+        """As `send`, and returns once all that these calls wrote or saw is as durable as was chosen."""
         return await self._retry(prefix, lambda node: node.durable.submit((prefix, calls)))
 
     async def transfer(self, prefix: str, *calls: Call) -> list[Any]:
         """Bulky calls, on a connection of their own."""
-        return await self._retry(prefix, lambda node: node.alone(calls))
+        return await self._retry(prefix, lambda node: node.execute_bulky(calls))
 
     async def listen(self, prefix: str, *calls: Call) -> list[Any]:
         """Calls of which the last blocks for up to a second."""
@@ -61,7 +61,7 @@ class Link:
     ) -> AsyncIterator[Subscription]:
         """A channel under `prefix`, for the caller alone. Nothing is retried."""
         try:
-            async with (await self._master(prefix)).subscription(prefix + keys.PARCEL) as subscription:
+            async with (await self._master(prefix)).subscription(prefix + keys.LARGE_REPLY) as subscription:
                 yield subscription
         except errors.OutOfMemoryError:
             raise NoRoom(_FULL) from None
@@ -97,7 +97,7 @@ class Link:
     async def recount(self) -> None:
         """Lets a process that writes nothing notice that a promoted master has all its replicas again."""
         for node in set(self._masters):
-            await self._quietly(node.recount())
+            await self._ignoring_failure(node.recount())
 
     async def close(self) -> None:
         for node in (*self._nodes.values(), *self._sentinels):
@@ -120,11 +120,11 @@ class Link:
                     self._stale = True
                     raise self._unavailable(error) from None
                 if isinstance(error, errors.NoScriptError) and node:
-                    await self._quietly(node.load_scripts())
+                    await self._ignoring_failure(node.load_scripts())
                 else:
                     # ASK is not followed: a session waits out the migration of its slot, then finds it moved.
                     self._stale = in_doubt = True
-                    self.doubts += 1
+                    self.resend_count += 1
                     await asyncio.sleep(pause_s)
                     pause_s = min(2 * pause_s, 0.25)
 
@@ -140,7 +140,7 @@ class Link:
         )
 
     @staticmethod
-    async def _quietly(work: Awaitable[None]) -> None:
+    async def _ignoring_failure(work: Awaitable[None]) -> None:
         with contextlib.suppress(*failures.ANY):  # the next attempt meets the same failure, and handles it
             await work
 

@@ -57,7 +57,7 @@ class Node:
 
     def __init__(self, endpoint: Endpoint, options: dict[str, Any]) -> None:
         self.replicas, self._quorum = 0, Quorum()
-        self.reign = ""  # its replication id, when it was last seen as a master
+        self.replication_id = ""  # its replication id, when it was last seen as a master
         self._options = {**options, **({"host": endpoint[0], "port": endpoint[1]} if endpoint[0] else {})}
         self._kind: type[AbstractConnection] = self._options.pop("connection_class", Connection)
         self._idle: list[Wire] = []
@@ -89,7 +89,7 @@ class Node:
             await wire.close()
         return replies
 
-    async def alone(self, calls: Sequence[Call]) -> list[Any]:
+    async def execute_bulky(self, calls: Sequence[Call]) -> list[Any]:
         """As `execute`, for bulky calls, of which only so many run at once."""
         async with self._slots:
             return await self.execute(calls)
@@ -141,11 +141,14 @@ class Node:
         if replication["role"] != "master":
             return
         # Only a promotion makes another server's history this one's past. A restart must lower nothing.
-        reign, past = replication["master_replid"], replication["master_replid2"]
-        if self.reign not in (reign, past) and past.strip("0"):
+        replication_id, past = replication["master_replid"], replication["master_replid2"]
+        if self.replication_id not in (replication_id, past) and past.strip("0"):
             self.replicas = self._quorum.promoted
         online = sum("state=online" in value for value in replication.values())
-        self.reign, self.replicas = reign, max(self.replicas, min(online, self._quorum.full))
+        self.replication_id, self.replicas = (
+            replication_id,
+            max(self.replicas, min(online, self._quorum.full)),
+        )
 
     async def close(self) -> None:
         """Closes the idle connections now, and those in use once they have their replies."""

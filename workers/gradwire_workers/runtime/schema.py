@@ -60,7 +60,7 @@ def _kinds(annotation: Any) -> frozenset[Any]:
     return frozenset([origin or annotation])
 
 
-def _tidy(field: str, value: Any, annotation: Any) -> Any:
+def _normalized(field: str, value: Any, annotation: Any) -> Any:
     kinds = _kinds(annotation)
     if kinds & {list, tuple}:
         # R writes a vector of one as its element.
@@ -96,7 +96,7 @@ class Model(BaseModel):
                 known = [*fields, *(info.context or () if info.field_name is None else ())]
                 raise ValueError(f"unknown field {quoted(name)}; {suggestion(str(name), known)}")
         return {
-            name: _tidy(name, value, fields[name].annotation)
+            name: _normalized(name, value, fields[name].annotation)
             for name, value in given.items()
             # Go and Java write an empty map or list as null. A null number is not let pass: it may be a NaN.
             if value is not None or fields[name].default not in ({}, [])

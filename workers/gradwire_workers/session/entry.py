@@ -49,7 +49,7 @@ class Entry(msgspec.Struct, omit_defaults=True):
         return msgspec.structs.replace(session, **changes)
 
 
-def evolve(session: Session, effects: Sequence[Effect], arrays: Arrays, inputs: Inputs) -> Pending:
+def apply_effects(session: Session, effects: Sequence[Effect], arrays: Arrays, inputs: Inputs) -> Pending:
     """Applies effects under the metadata that results from their write. The caller runs what is returned."""
     return [work for effect in effects for work in effect.apply(session, arrays, inputs)]
 

@@ -6,19 +6,21 @@ from gradwire.dtypes import DType
 from gradwire_workers.backends import Array, Backend
 
 
-def through(backend: Backend, master: Array, dtype: DType) -> Array:
+def rounded_to(backend: Backend, master: Array, dtype: DType) -> Array:
     """`master` rounded to `dtype`, and widened again."""
     rounded = np.empty(master.shape, dtype)
     backend.download([master], [rounded])
     return backend.upload([rounded], [master.dtype])[0]
 
 
-def keep_echoes(backend: Backend, master: Array, posted: Array, dtypes: list[DType]) -> Array:
+def keep_master_where_unchanged(backend: Backend, master: Array, posted: Array, dtypes: list[DType]) -> Array:
     """`posted`, but with the master's element wherever it is only that, rounded to one of `dtypes`."""
     result = posted
     for dtype in dtypes:
         # JSON prints a narrow float as the shortest decimal of its float32, which float64 reads differently.
-        result = backend.xp.where(_single(posted, dtype) == through(backend, master, dtype), master, result)
+        result = backend.xp.where(
+            _single(posted, dtype) == rounded_to(backend, master, dtype), master, result
+        )
     return result
 
 

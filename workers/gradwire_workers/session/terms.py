@@ -35,7 +35,7 @@ def _compare(term: Term, arrays: Arrays, name: str, sent: DType, served: DType) 
     if is_float(sent) and sent.itemsize < master.dtype.itemsize:
         # Beyond the narrow dtype's range the base would round to infinity.
         base = master.clip(-LARGEST[sent], LARGEST[sent]) if LARGEST[sent] < LARGEST[served] else master
-        term.base = precision.through(arrays.backend, base, sent)
+        term.base = precision.rounded_to(arrays.backend, base, sent)
     elif served != master.dtype:
         # This client may have read the master or its rounding. An element that it left alone shows which.
-        term.value = precision.keep_echoes(arrays.backend, master, term.value, [served])
+        term.value = precision.keep_master_where_unchanged(arrays.backend, master, term.value, [served])

@@ -30,16 +30,16 @@ class _Summary(msgspec.Struct):
 
 
 async def add(link: Link, name: str, session_id: str) -> None:
-    await link.commit(keys.FLEET, (b"ZADD", keys.SESSIONS, 0, f"{name}\0{session_id}"))
+    await link.send_durably(keys.FLEET, (b"ZADD", keys.SESSIONS, 0, f"{name}\0{session_id}"))
 
 
 async def remove(link: Link, name: str, session_id: str) -> None:
-    await link.read(keys.FLEET, (b"ZREM", keys.SESSIONS, f"{name}\0{session_id}"))
+    await link.send(keys.FLEET, (b"ZREM", keys.SESSIONS, f"{name}\0{session_id}"))
 
 
 async def sweep(link: Link) -> None:
     """Looks at a few entries, which removes those that a crash left without a session."""
-    (members,) = await link.read(keys.FLEET, (b"ZRANDMEMBER", keys.SESSIONS, _SWEEP))
+    (members,) = await link.send(keys.FLEET, (b"ZRANDMEMBER", keys.SESSIONS, _SWEEP))
     await asyncio.gather(*(_describe(link, *member.decode().split("\0")) for member in members))
 
 
@@ -49,7 +49,7 @@ async def page(link: Link, after: str, search: str, limit: int) -> tuple[list[di
     start, wanted = f"({after}\1".encode(), search.casefold()
     while len(found) <= limit:
         count = _SCAN if search else limit + 1
-        (members,) = await link.read(
+        (members,) = await link.send(
             keys.FLEET, (b"ZRANGEBYLEX", keys.SESSIONS, start, b"+", b"LIMIT", 0, count)
         )
         if not members:
@@ -67,7 +67,7 @@ async def _describe(link: Link, name: str, session_id: str) -> dict[str, Any] | 
     prefix = keys.session(name)
     call = (b"HMGET", prefix + keys.HEAD, b"id", b"summary", b"version", b"step", b"updated")
     try:
-        ((current, summary, version, step, updated),) = await link.commit(prefix, call)
+        ((current, summary, version, step, updated),) = await link.send_durably(prefix, call)
         if current == session_id.encode():
             described = msgspec.structs.asdict(msgspec.json.decode(summary, type=_Summary))
             counters = {"version": max(0, int(version)), "step": int(step), "updated": float(updated)}
@@ -84,7 +84,7 @@ async def _describe(link: Link, name: str, session_id: str) -> dict[str, Any] | 
 async def version(link: Link, name: str) -> tuple[str, int] | None:
     """The session's id and version, which is -1 until it has parameters."""
     prefix = keys.session(name)
-    ((session_id, number),) = await link.read(prefix, (b"HMGET", prefix + keys.HEAD, b"id", b"version"))
+    ((session_id, number),) = await link.send(prefix, (b"HMGET", prefix + keys.HEAD, b"id", b"version"))
     return None if session_id is None else (session_id.decode(), int(number))
 
 
@@ -94,7 +94,7 @@ async def history(
     """The records of up to `limit` versions above `after`, and the cursor for the next page."""
     prefix = keys.session(name)
     key = prefix + keys.HISTORY
-    exists, first = await link.commit(
+    exists, first = await link.send_durably(
         prefix,
         (b"EXISTS", prefix + keys.HEAD),
         (b"ZRANGEBYSCORE", key, f"({after}", b"+inf", b"LIMIT", 0, limit + 1),
@@ -105,7 +105,7 @@ async def history(
     last = records[limit - 1]["version"] if len(records) > limit else None
     if last is not None:
         # A version's posted metrics are records of their own, and must not be split between pages.
-        (rest,) = await link.read(prefix, (b"ZRANGEBYSCORE", key, last, last))
+        (rest,) = await link.send(prefix, (b"ZRANGEBYSCORE", key, last, last))
         records = [r for r in records if r["version"] < last] + _decode(name, rest)
     merged: dict[int, dict[str, Any]] = {}
     for record in sorted(records, key=lambda record: (record["version"], record["time"])):
@@ -125,13 +125,13 @@ def _decode(name: str, records: list[bytes]) -> list[dict[str, Any]]:
 
 
 async def add_deadline(link: Link, name: str, at: float) -> None:
-    await link.commit(keys.FLEET, (b"ZADD", keys.DEADLINES, at, f"{name}\0{at!r}"))
+    await link.send_durably(keys.FLEET, (b"ZADD", keys.DEADLINES, at, f"{name}\0{at!r}"))
 
 
 async def deadlines(link: Link, until: float) -> list[tuple[str, float]]:
-    (members,) = await link.read(keys.FLEET, (b"ZRANGEBYSCORE", keys.DEADLINES, 0, until, b"LIMIT", 0, 1000))
+    (members,) = await link.send(keys.FLEET, (b"ZRANGEBYSCORE", keys.DEADLINES, 0, until, b"LIMIT", 0, 1000))
     return [(name, float(at)) for name, at in (member.decode().split("\0") for member in members)]
 
 
 async def remove_deadline(link: Link, name: str, at: float) -> None:
-    await link.read(keys.FLEET, (b"ZREM", keys.DEADLINES, f"{name}\0{at!r}"))
+    await link.send(keys.FLEET, (b"ZREM", keys.DEADLINES, f"{name}\0{at!r}"))

@@ -83,7 +83,7 @@ async def load(link: Link, name: str) -> Stored | None:
     prefix = keys.session(name)
     head_key, log_key, receipts_key = prefix + keys.HEAD, prefix + keys.LOG, prefix + keys.RECEIPTS
     # A full Redis refuses MULTI, and a script would copy the log; so read, then look whether it moved.
-    flat, log, receipts, again = await link.commit(
+    flat, log, receipts, again = await link.send_durably(
         prefix,
         (b"HGETALL", head_key),
         (b"LRANGE", log_key, 0, -1),
@@ -118,20 +118,20 @@ async def load(link: Link, name: str) -> Stored | None:
 async def identify(link: Link, name: str) -> tuple[str, str]:
     """The session's id and head, which are empty if there is none. It reads nothing that could be damaged."""
     prefix = keys.session(name)
-    ((session_id, head),) = await link.read(prefix, (b"HMGET", prefix + keys.HEAD, b"id", b"head"))
+    ((session_id, head),) = await link.send(prefix, (b"HMGET", prefix + keys.HEAD, b"id", b"head"))
     return (session_id or b"").decode(), (head or b"").decode()
 
 
 async def has_applied(link: Link, command: Command) -> bool:
     prefix = keys.session(command.session)
-    (stored,) = await link.read(prefix, (b"HGET", prefix + keys.RECEIPTS, command.key))
+    (stored,) = await link.send(prefix, (b"HGET", prefix + keys.RECEIPTS, command.key))
     return stored is not None and decode_receipt(stored).sequence == command.sequence
 
 
 async def confirm(link: Link, name: str, head: str) -> None:
     """Raises `HeadMoved` unless `head` is still the session's."""
     prefix = keys.session(name)
-    if (await link.commit(prefix, (b"HGET", prefix + keys.HEAD, b"head"))) != [head.encode()]:
+    if (await link.send_durably(prefix, (b"HGET", prefix + keys.HEAD, b"head"))) != [head.encode()]:
         raise HeadMoved
 
 
@@ -154,14 +154,14 @@ async def commit(link: Link, name: str, write: Write) -> None:
     call = session_scripts.COMMIT(
         prefix, encode(header), record, encode(write.receipt), encode(write.history), *inherited
     )
-    await _judge(link, prefix, call, payload)
+    await _run_script(link, prefix, call, payload)
 
 
 async def install(link: Link, name: str, head: str, position: int, entry: Entry, payload: Payload) -> None:
     """Makes a snapshot taken at `head` the session's, and frees the log up to there."""
     prefix = keys.session(name)
     record = Record(entry, await payload.stage()).dump(head)
-    await _judge(
+    await _run_script(
         link,
         prefix,
         session_scripts.INSTALL(prefix, encode(_header(head, position, payload)), record),
@@ -175,7 +175,7 @@ async def delete(
     """Whether there was such a session; None if `key` has deleted one before. It reads no state."""
     prefix = keys.session(name)
     calls = [(b"HGET", prefix + keys.HEAD, b"id"), (b"GET", prefix + keys.DELETED + key)]
-    found, deleted_id = await link.commit(prefix, *calls)
+    found, deleted_id = await link.send_durably(prefix, *calls)
     if deleted_id:
         if session_id not in (None, deleted_id.decode()):
             raise KeyReused("this Idempotency-Key deleted a session with another id; give each write its own")
@@ -183,7 +183,7 @@ async def delete(
     if found is None or session_id not in (None, found.decode()):
         return False
     header = _header("", 0, None, ticket) | {"id": found.decode(), "remember_s": RECEIPT_S}
-    await _judge(
+    await _run_script(
         link, prefix, session_scripts.DELETE(prefix, encode(header | ({"key": key} if key else {}))), None
     )
     await index.remove(link, name, found.decode())
@@ -201,12 +201,12 @@ def _header(
     return header
 
 
-async def _judge(link: Link, prefix: str, call: Call, payload: Payload | None) -> None:
+async def _run_script(link: Link, prefix: str, call: Call, payload: Payload | None) -> None:
     if payload and (last_chunk := await payload.remainder()):
         # In a transaction, so that Redis writes both to its file at once and syncs once.
-        verdict = (await link.commit(prefix, (b"MULTI",), *last_chunk, call, (b"EXEC",)))[-1][-1]
+        verdict = (await link.send_durably(prefix, (b"MULTI",), *last_chunk, call, (b"EXEC",)))[-1][-1]
     else:
-        (verdict,) = await link.commit(prefix, call)
+        (verdict,) = await link.send_durably(prefix, call)
     if verdict == b"moved":
         raise HeadMoved
     if verdict == b"withdrawn":

@@ -44,21 +44,21 @@ _read = msgspec.json.Decoder(Grant).decode
 async def add(link: Link, session: str, digest: str, grant: Grant, most: int) -> str:
     """Returns "ok", "missing" if there is no such session, or "full"."""
     prefix = keys.session(session)
-    (outcome,) = await link.commit(prefix, _ADD(prefix, digest, msgspec.json.encode(grant), most))
+    (outcome,) = await link.send_durably(prefix, _ADD(prefix, digest, msgspec.json.encode(grant), most))
     return str(outcome.decode())
 
 
 async def find(link: Link, session: str, digest: str) -> tuple[Grant, str] | None:
     """The grant, and the id of the session that holds it."""
     prefix = keys.session(session)
-    ((grant, session_id),) = await link.read(prefix, _FIND(prefix, digest))
+    ((grant, session_id),) = await link.send(prefix, _FIND(prefix, digest))
     return (_read(grant), session_id.decode()) if grant and session_id else None
 
 
 async def every(link: Link, session: str) -> dict[bytes, Grant] | None:
     """The grants by digest, or None if there is no such session."""
     prefix = keys.session(session)
-    exists, flat = await link.read(
+    exists, flat = await link.send(
         prefix, (b"EXISTS", prefix + keys.HEAD), (b"HGETALL", prefix + keys.TOKENS)
     )
     return dict(zip(flat[::2], map(_read, flat[1::2]), strict=True)) if exists else None
@@ -67,10 +67,10 @@ async def every(link: Link, session: str) -> dict[bytes, Grant] | None:
 async def remove(link: Link, session: str, digests: list[bytes]) -> None:
     if digests:
         prefix = keys.session(session)
-        await link.commit(prefix, (b"HDEL", prefix + keys.TOKENS, *digests))
+        await link.send_durably(prefix, (b"HDEL", prefix + keys.TOKENS, *digests))
 
 
 async def revoke(link: Link, session: str, digests: list[bytes], receipt: str) -> bool:
     """Whether anything was revoked under this receipt, now or before."""
     prefix = keys.session(session)
-    return bool((await link.commit(prefix, _REVOKE(prefix, receipt, *digests)))[0])
+    return bool((await link.send_durably(prefix, _REVOKE(prefix, receipt, *digests)))[0])

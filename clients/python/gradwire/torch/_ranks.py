@@ -20,12 +20,12 @@ T = TypeVar("T")
 class Alone:
     """A process that has its session to itself."""
 
-    def lead(self, act: Callable[[], T]) -> T:
+    def on_leader(self, act: Callable[[], T]) -> T:
         """Runs `act` on one rank, and gives every rank its result or its error."""
         return act()
 
-    def reply(self, act: Callable[[], Parameters]) -> Parameters:
-        """`lead`, for tensors."""
+    def tensors_from_leader(self, act: Callable[[], Parameters]) -> Parameters:
+        """`on_leader`, for tensors."""
         return act()
 
     def require_same(self, weights: Mapping[str, Tensor]) -> None:
@@ -49,7 +49,7 @@ class Ranks(Alone):
         dist.all_gather_object(values, value, self._group)
         return values
 
-    def lead(self, act: Callable[[], T]) -> T:
+    def on_leader(self, act: Callable[[], T]) -> T:
         outcome: list[Any] = [None]
         try:
             if self._leads:
@@ -62,7 +62,7 @@ class Ranks(Alone):
         result: T = outcome[0]
         return result
 
-    def reply(self, act: Callable[[], Parameters]) -> Parameters:
+    def tensors_from_leader(self, act: Callable[[], Parameters]) -> Parameters:
         bodies = []
 
         def pack() -> int:
@@ -71,7 +71,7 @@ class Ranks(Alone):
             bodies.append(codec.pack(reply.info, reply | rows))
             return bodies[0].size
 
-        size = self.lead(pack)
+        size = self.on_leader(pack)
         body = bodies[0] if bodies else np.empty(size, np.uint8)
         dist.broadcast(torch.from_numpy(body), group=self._group, group_src=0)
         return Parameters.from_body(body)

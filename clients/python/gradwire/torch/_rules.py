@@ -104,7 +104,7 @@ class Hyperparameters:
         pairs = zip(chosen, groups[start:], strict=True)
         return [_group(names, self._values(group)) for names, group in pairs if names]
 
-    def hold(self, settings: Mapping[str, Any]) -> None:
+    def note_stored(self, settings: Mapping[str, Any]) -> None:
         """Notes the session's `settings`. Another script may have made them, with other groups."""
         stored = [stored_groups(settings, names) for names in self._names]
         for values in (group["optimizer"] for groups in stored for group in groups):

@@ -42,7 +42,7 @@ def _counters(state: _state.State, extras: Extras | None, otherwise: int) -> dic
     return {"step": otherwise if counted is None else counted}
 
 
-class Link:
+class SessionSync:
     """Each method that writes is collective, and changes this object only once the session has accepted."""
 
     def __init__(self, optimizer: Optimizer, kind: type[Optimizer], client: Client, name: str, ranks: Alone):
@@ -64,7 +64,9 @@ class Link:
         if extras:
             state = defaultdict(dict, {parameter: dict(entry) for parameter, entry in state.items()})
             _state.unround(state, weights.parameters.values(), extras.wide_state)
-        status = self._ranks.lead(lambda: _adapters.resumable(self.session, if_exists, self.kind.__name__))
+        status = self._ranks.on_leader(
+            lambda: _adapters.resumable(self.session, if_exists, self.kind.__name__)
+        )
         if status is None:
             self._create(optimizer, state, extras, if_exists, settings)
             return
@@ -95,11 +97,13 @@ class Link:
             choice: Any = "replace" if if_exists == "replace" else "error"
             return self._client.restore(self.session.name, file, if_exists=choice).status()
 
-        self._follow(self._ranks.lead(create))
+        self._note_status(self._ranks.on_leader(create))
         # Against the leader's weights, those of a rank that started otherwise are edits, and are not lost.
         alone = type(self._ranks) is Alone
         weights.remember(
-            _as_stored(weights, masters) if alone else self._ranks.reply(self.session.parameters)
+            _as_stored(weights, masters)
+            if alone
+            else self._ranks.tensors_from_leader(self.session.parameters)
         )
 
     def _saved_masters(self, extras: Extras | None) -> dict[str, Tensor]:
@@ -111,31 +115,31 @@ class Link:
             if master is not None and parameter.itemsize == 2 and master.shape == parameter.shape
         }
 
-    def _reach(self, counters: Mapping[str, Any]) -> None:
+    def _note_counters(self, counters: Mapping[str, Any]) -> None:
         self.version, self.steps = counters["version"], counters["step"]
         self._id = counters.get("id", self._id)
 
-    def _follow(self, status: Mapping[str, Any]) -> None:
-        self._hyperparameters.hold(status["settings"])
+    def _note_status(self, status: Mapping[str, Any]) -> None:
+        self._hyperparameters.note_stored(status["settings"])
         self._unclaimed = status["tensors"].keys() - self.weights.parameters.keys()
-        self._reach(status)
+        self._note_counters(status)
 
     def _own_status(self) -> dict[str, Any]:
         """The status, provided that nobody else has written."""
-        status = self._ranks.lead(self.session.status)
-        with self._guard():
+        status = self._ranks.on_leader(self.session.status)
+        with self._explaining_stale():
             if (status["id"], status["version"]) != (self._id, self.version):
                 raise Stale("", version=status["version"])
         return status
 
-    def _guard(self) -> AbstractContextManager[None]:
+    def _explaining_stale(self) -> AbstractContextManager[None]:
         return _adapters.sole_writer(self.session, self.version, _REMEDY)
 
     def _checkpoint(self) -> Tensor:
         checkpoint = self.session.checkpoint()
         status = self.session.status()  # afterwards, since an id never comes back
         if status["id"] != self._id:
-            with self._guard():
+            with self._explaining_stale():
                 raise Stale("", version=status["version"])
         return checkpoint
 
@@ -178,7 +182,7 @@ class Link:
             )
             return same, bool(stored)
 
-        same, has_state = self._ranks.lead(compare)
+        same, has_state = self._ranks.on_leader(compare)
         if self._displaced and (extras or self._is_from_another_step(state, same, has_state)):
             self._displaced.put_back(self.weights, extras)
         # Trainers reload the state that they have just read, which should not cost a new version.
@@ -208,44 +212,44 @@ class Link:
             edits = {}
         fields = self._hyperparameters.overrides(optimizer.param_groups)
         fields |= {"parameters": edits, "rows": gradients.rows, "metrics": metrics, "session_id": self._id}
-        with self._guard():
+        with self._explaining_stale():
             self._outdated.refuse(edits, self.version)
-            reply = self._ranks.reply(
+            reply = self._ranks.tensors_from_leader(
                 lambda: self.session.step(gradients.values, base_version=self.version, **fields)
             )
         if edits:
             self.weights.remember({n: a for n, a in edits.items() if n not in reply or n in reply.rows})
         self.weights.take(reply, reply.rows)
         self._outdated.note_step(self.version, reply, self.weights.parameters)
-        self._reach(reply.info)
+        self._note_counters(reply.info)
 
-    def _rejoin(self) -> dict[str, Any]:
+    def _usable_status(self) -> dict[str, Any]:
         """The status, whoever wrote last, provided that the session can run this optimizer."""
-        status = self._ranks.lead(self.session.status)
+        status = self._ranks.on_leader(self.session.status)
         _adapters.require_unfederated(status)
         _adapters.require_tensors(status, _shapes(self.weights.parameters))
-        self._hyperparameters.hold(status["settings"])
+        self._hyperparameters.note_stored(status["settings"])
         return status
 
     def pull(self, **settings: Any) -> None:
         """Leaves the stored hyperparameters alone, since other writers' steps rest on them."""
-        status = self._rejoin()
+        status = self._usable_status()
         # The tensors are typed, so `dtype` never mattered, and a running session cannot take it.
         if changes := {name: value for name, value in settings.items() if name != "dtype"}:
-            status = self._ranks.lead(lambda: self.session.configure(**changes))
-        reply = self._ranks.reply(lambda: self.session.read(list(self.weights.parameters)))
+            status = self._ranks.on_leader(lambda: self.session.configure(**changes))
+        reply = self._ranks.tensors_from_leader(lambda: self.session.read(list(self.weights.parameters)))
         self.weights.take(reply, {})
         self._outdated.clear()
         self._displaced = None
-        self._follow(status)
-        self._reach(reply.info)
+        self._note_status(status)
+        self._note_counters(reply.info)
 
     def push(self, optimizer: Optimizer, overwrite: bool) -> None:
         self._displaced = None
         edits = self.weights.arrays() if overwrite else self.weights.edits()
         self._ranks.require_same(edits)
         if edits:
-            self._follow(self._rejoin() if overwrite else self._own_status())
+            self._note_status(self._usable_status() if overwrite else self._own_status())
             if overwrite:
                 self._outdated.clear()
             if self.weights.recast(edits):
@@ -255,9 +259,9 @@ class Link:
                 self.weights.remember(edits)
 
     def _store(self, arrays: Mapping[str, Tensor], **options: Any) -> None:
-        with self._guard():
+        with self._explaining_stale():
             self._outdated.refuse(arrays, self.version)
-            self.version = self._ranks.lead(
+            self.version = self._ranks.on_leader(
                 lambda: self.session.set_parameters(arrays, base_version=self.version, **options)
             )
 
@@ -275,13 +279,15 @@ class Link:
 
     def _fetch(self, weights: Weights, names: Collection[str]) -> None:
         if names:
-            weights.take(self._ranks.reply(lambda: self.session.read(list(names))), {})
+            weights.take(self._ranks.tensors_from_leader(lambda: self.session.read(list(names))), {})
 
     def regroup(self, optimizer: Optimizer) -> None:
         """Follows a change in which parameters the optimizer has."""
         weights = Weights(optimizer.param_groups, self.weights)
         new = {name: p for name, p in weights.parameters.items() if name not in self.weights.parameters}
-        if not weights.extends or self._ranks.lead(lambda: any(p in self._dropped for p in new.values())):
+        if not weights.extends or self._ranks.on_leader(
+            lambda: any(p in self._dropped for p in new.values())
+        ):
             self.replace(optimizer)
             return
         status = self._own_status()
@@ -292,11 +298,11 @@ class Link:
             added = hyperparameters.groups(optimizer.param_groups, len(self.weights.names), fresh)
             # One write, so that a refused group leaves no tensor behind.
             self._store(fresh, add=True, groups=[*added, *(settings["groups"] or ())])
-            weights.remember(self._ranks.reply(lambda: self.session.read(list(fresh))))
+            weights.remember(self._ranks.tensors_from_leader(lambda: self.session.read(list(fresh))))
             status = self._own_status()
         self._fetch(weights, claimed)
         self.weights, self._hyperparameters = weights, hyperparameters
-        self._follow(status)
+        self._note_status(status)
 
     def replace(
         self,
@@ -309,7 +315,7 @@ class Link:
         weights = Weights(optimizer.param_groups, self.weights)
         hyperparameters = Hyperparameters(self.kind, optimizer, weights.names)
         status = self._own_status()
-        with self._guard():
+        with self._explaining_stale():
             self._outdated.refuse(self.weights.parameters, self.version)
         claimed = self._claim(weights, status)
         carried = self._unclaimed - claimed.keys()
@@ -342,12 +348,12 @@ class Link:
                 settings=settings,
                 **{"step": fields["step"], "schedule_memory": fields["schedule_memory"], **(counters or {})},
             )
-            with self._guard():
+            with self._explaining_stale():
                 loaded = self.session.load(file, base_version=self.version, session_id=self._id)
             self._dropped = _state.only(whole, weights.parameters.values(), inside=False)
             return loaded
 
-        status = self._ranks.lead(load)
+        status = self._ranks.on_leader(load)
         weights.remember(_as_stored(weights, masters or {}))
         self.weights, self._hyperparameters = weights, hyperparameters
-        self._follow(status)
+        self._note_status(status)

@@ -110,7 +110,7 @@ class Weights:
                     "tie weights by sharing one Parameter, and list it once, as model.parameters() does"
                 )
 
-    def fit(self, groups: Sequence[Group]) -> bool:
+    def match(self, groups: Sequence[Group]) -> bool:
         """Whether `groups` still hold these very parameters."""
         return [list(map(id, group["params"])) for group in groups] == self._ids
 

@@ -14,31 +14,31 @@ from gradwire.client import Client, Session
 from gradwire.errors import Invalid
 from gradwire.torch import _extras, _ranks, _rules, _state
 from gradwire.torch._extras import Extras, without_extras
-from gradwire.torch._sync import Link
+from gradwire.torch._sync import SessionSync
 from gradwire.torch._weights import Weights
 
 
 class Remote(Optimizer):
     """What `remote` mixes into an optimizer's class. Copying or pickling one gives a local optimizer."""
 
-    _link: Link
+    _sync: SessionSync
     _local_class: type[Optimizer]
     _fetched: _state.State | None = None  # what `state` was before anyone could edit it
 
     @property
     def session(self) -> Session:
-        return self._link.session
+        return self._sync.session
 
     @property
     def steps(self) -> int:
         """The steps taken, with those of the run that this one resumed."""
-        return self._link.steps
+        return self._sync.steps
 
     @property
     def state(self) -> _state.State:
         """The state, downloaded on first use after a step. The next step uploads any edits to it."""
         if "state" not in vars(self):
-            self._fetched = self._link.state()
+            self._fetched = self._sync.state()
             vars(self)["state"] = _state.on_devices(self._fetched)
         state: _state.State = vars(self)["state"]
         return state
@@ -47,17 +47,17 @@ class Remote(Optimizer):
     def state(self, state: _state.State) -> None:
         vars(self)["state"], self._fetched = state, None
 
-    def _settle(self) -> None:
+    def _push_structure(self) -> None:
         """Tells the session of edits to `state` and to the groups' lists of parameters."""
-        state, link = vars(self).get("state"), self._link
+        state, sync = vars(self).get("state"), self._sync
         if state is not None:
             if self._fetched is None or _state.differs(state, self._fetched):
-                link.replace(self, state)
-            self._forget()
-        if not link.weights.fit(self.param_groups):
-            link.regroup(self)
+                sync.replace(self, state)
+            self._drop_cached_state()
+        if not sync.weights.match(self.param_groups):
+            sync.regroup(self)
 
-    def _forget(self) -> None:
+    def _drop_cached_state(self) -> None:
         vars(self).pop("state", None)
         self._fetched = None
 
@@ -70,8 +70,8 @@ class Remote(Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        self._settle()
-        self._link.step(self, metrics)
+        self._push_structure()
+        self._sync.step(self, metrics)
         return loss
 
     # Schedulers wrap `step` only to set `_opt_called`. This mark satisfies those made before `remote` too.
@@ -79,38 +79,38 @@ class Remote(Optimizer):
 
     def pull(self) -> None:
         """Loads the session's weights into the model, over any local edits."""
-        self._forget()
-        self._link.pull()
+        self._drop_cached_state()
+        self._sync.pull()
 
     def push(self, *, overwrite: bool = False) -> None:
         """Stores local edits now, not with the next step. `overwrite` stores all, whoever wrote last."""
-        self._settle()
-        self._link.push(self, overwrite)
+        self._push_structure()
+        self._sync.push(self, overwrite)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
         try:
-            self._settle()
+            self._push_structure()
         except Exception:
             self.param_groups.pop()
             raise
 
     def state_dict(self) -> dict[str, Any]:
         cached = vars(self).get("state")
-        vars(self)["state"], extras = self._link.save(Weights(self.param_groups), cached)
+        vars(self)["state"], extras = self._sync.save(Weights(self.param_groups), cached)
         try:
             saved = super().state_dict()
             return {**saved, "param_groups": extras.added_to(saved["param_groups"])}
         finally:
             vars(self)["state"] = cached
             if cached is None:
-                self._forget()
+                self._drop_cached_state()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if not isinstance(state_dict, Mapping) or not state_dict.keys() >= {"state", "param_groups"}:
             raise Invalid("an optimizer's state_dict is a mapping with `state` and `param_groups`")
-        if not self._link.weights.fit(self.param_groups):
-            self._settle()
+        if not self._sync.weights.match(self.param_groups):
+            self._push_structure()
         before, hooked = self.param_groups, []
         extras = Extras.find(state_dict["param_groups"], state_dict["state"])
         try:
@@ -118,23 +118,23 @@ class Remote(Optimizer):
                 super().load_state_dict(
                     {**state_dict, "param_groups": without_extras(state_dict["param_groups"])}
                 )
-            parameters = list(self._link.weights.parameters.values())
+            parameters = list(self._sync.weights.parameters.values())
             keys = [key for group in hooked[0]["param_groups"] for key in group["params"]]
             _state.unround(self.state, parameters, [hooked[0]["state"].get(key, {}) for key in keys])
             if extras:
                 _state.unround(self.state, parameters, extras.wide_state)
-            self._link.load(self, self.state, extras)
+            self._sync.load(self, self.state, extras)
         except Exception:
             self.param_groups = before
             raise
         finally:
-            self._forget()
+            self._drop_cached_state()
 
     def __reduce_ex__(self, _: object) -> tuple[Any, ...]:
         # Two objects must not write to one session, and a saved file should outlive the server.
         fields = dict(self.__getstate__())
         fields["state"] = _state.on_devices(self.state, narrow=True)
-        _, extras = self._link.save(Weights(self.param_groups), self.state)
+        _, extras = self._sync.save(Weights(self.param_groups), self.state)
         fields["param_groups"] = extras.added_to(self.param_groups)
         return copyreg._reconstructor, (self._local_class, object, None), fields  # type: ignore[attr-defined]
 
@@ -170,8 +170,8 @@ def remote(
     if client is None:
         client = Client()
         weakref.finalize(optimizer, client.close)
-    link = Link(optimizer, kind, client, name, _ranks.sharing(name) if distributed else _ranks.Alone())
-    link.open(optimizer, if_exists, settings)
+    sync = SessionSync(optimizer, kind, client, name, _ranks.sharing(name) if distributed else _ranks.Alone())
+    sync.open(optimizer, if_exists, settings)
     optimizer.param_groups[0].pop(_extras.KEY, None)
 
     # In place, so that schedulers, hooks and trainers that hold the optimizer already go on working.
@@ -180,8 +180,8 @@ def remote(
         vars(optimizer).pop(attribute, None)
     optimizer.__class__ = _remote_class(type(optimizer))  # type: ignore[arg-type]
     assert isinstance(optimizer, Remote)
-    optimizer._link = link
-    if link.steps:  # a scheduler may then be brought up to date without its warning
+    optimizer._sync = sync
+    if sync.steps:  # a scheduler may then be brought up to date without its warning
         optimizer._opt_called = True
     optimizer._patch_step_function()
     return optimizer

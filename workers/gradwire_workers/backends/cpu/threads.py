@@ -17,7 +17,7 @@ SMALL = 2 * BLOCK  # threads would spend their time on arrays below this passing
 
 
 @cache
-def _crew() -> SimpleQueue[Callable[[], None]]:
+def _thread_inbox() -> SimpleQueue[Callable[[], None]]:
     """The threads' inbox. An executor's futures would cost as much as the work on a million elements."""
     tasks: SimpleQueue[Callable[[], None]] = SimpleQueue()
 
@@ -67,7 +67,7 @@ def spread(work: Callable[[int, slice | None], object], sizes: Sequence[int]) ->
 
     # The caller works too, so a crew that is busy elsewhere delays nothing.
     for _ in range(threads - 1):
-        _crew().put(drain)
+        _thread_inbox().put(drain)
     drain()
     for error in filter(None, [outcomes.get() for _ in range(count)]):
         raise error

@@ -14,7 +14,7 @@ from gradwire_workers.federation import privacy
 from gradwire_workers.federation.settings import MOST_CLIENTS, Federation, Privacy
 from gradwire_workers.runtime.schema import quoted
 from gradwire_workers.session import terms
-from gradwire_workers.session.effects.federated import Accumulate, Hold, Release
+from gradwire_workers.session.effects.federated import Accumulate, KeepContribution, Release
 from gradwire_workers.session.state import Abandoned, Participant, Round, Session
 
 # What may change while a round has contributions: none of these touches what is already summed.
@@ -75,7 +75,7 @@ def is_due(session: Session, now: float) -> bool:
     return len({p.client for p in session.participants.values()}) >= _min_clients(session)
 
 
-def alarm(session: Session, now: float) -> float | None:
+def next_look_at(session: Session, now: float) -> float | None:
     """When the fleet must look at the session. A close that is due gets one too, in case of a crash."""
     if not session.participants:
         return None
@@ -130,10 +130,13 @@ def join(
         round=replace(before, unit=unit, weight=before.weight * shrink + weight),
         participants=session.participants | {key: participant},
     )
-    held, summed = Hold(slot, damping, block_size), Accumulate(weight, damping, shrink, block_size)
+    held, summed = (
+        KeepContribution(slot, damping, block_size),
+        Accumulate(weight, damping, shrink, block_size),
+    )
     decision = Decision(after, [held if federation.robust else summed], outcome=outcome)
     if not session.participants or is_due(after, request.now):
-        decision.deadline = alarm(after, request.now)
+        decision.deadline = next_look_at(after, request.now)
     return decision
 
 
@@ -181,7 +184,7 @@ def steer(session: Session, request: Request[requests.Steer]) -> Decision:
         federation.check_cohort(fields.cohort, "cohort")
         after = replace(session, cohort=fields.cohort and list(dict.fromkeys(fields.cohort)))
         _require_members(after)
-    return Decision(after, deadline=alarm(after, request.now))
+    return Decision(after, deadline=next_look_at(after, request.now))
 
 
 def _require_members(session: Session) -> None:
@@ -246,7 +249,7 @@ def reconfigure(before: Session, after: Session, now: float) -> Decision:
         return Decision(replace(after, replies={}), [Release()])
     new.check_cohort(after.cohort, "the round's cohort")
     _require_members(after)
-    return Decision(after, deadline=alarm(after, now))
+    return Decision(after, deadline=next_look_at(after, now))
 
 
 def describe(session: Session, site: str | None) -> dict[str, Any]:

@@ -40,7 +40,7 @@ class Accumulate(msgspec.Struct, tag="accumulate"):
         return []
 
 
-class Hold(msgspec.Struct, tag="hold"):
+class KeepContribution(msgspec.Struct, tag="hold"):
     """Keeps the contribution whole, for a robust aggregator."""
 
     slot: str

@@ -12,7 +12,7 @@ from gradwire_workers.rules import from_key
 from gradwire_workers.session import precision
 from gradwire_workers.session.arrays import Arrays, Inputs, Pending, state_name
 from gradwire_workers.session.effects.backlog import Recall
-from gradwire_workers.session.effects.federated import Accumulate, Hold, KeepPulls, Release
+from gradwire_workers.session.effects.federated import Accumulate, KeepContribution, KeepPulls, Release
 from gradwire_workers.session.state import Session
 
 _LIMITS = {code: LARGEST[dtype] for code, dtype in FLOATS.items()}
@@ -38,7 +38,7 @@ class Assign(msgspec.Struct, tag="assign", omit_defaults=True):
             elif self.echo and target.dtype in LARGEST:
                 held = {session.tensors[name].dtype, given[name].dtype, FLOATS.get(self.reply_code or "")}
                 narrow = [d for d in LARGEST if d in held and d.itemsize < target.dtype.itemsize]
-                source = precision.keep_echoes(arrays.backend, target, source, narrow)
+                source = precision.keep_master_where_unchanged(arrays.backend, target, source, narrow)
             target[...] = source
         return []
 
@@ -58,7 +58,7 @@ def _slots(rule: str, shape: tuple[int, ...]) -> list[tuple[str, tuple[int, ...]
     return [(state_name(name, ""), *slot) for name, slot in from_key(rule).slots(shape).items()]
 
 
-class Cohort(msgspec.Struct, array_like=True):
+class TensorGroup(msgspec.Struct, array_like=True):
     """Tensors that take the same update. The scalars are logged, so replay depends on no maths library."""
 
     rule: str
@@ -69,7 +69,7 @@ class Cohort(msgspec.Struct, array_like=True):
 class Step(msgspec.Struct, tag="step", omit_defaults=True):
     """Applies the body's gradients. `scales` are the factors of norm clipping."""
 
-    cohorts: list[Cohort]
+    cohorts: list[TensorGroup]
     clip_value: float | None = None
     scales: dict[str, float] = {}
     noise_sigma: float = 0.0
@@ -79,11 +79,11 @@ class Step(msgspec.Struct, tag="step", omit_defaults=True):
         gradients = inputs.on_device("gradients", session)
         parameters, state, pending = arrays["parameters"], arrays["state"], []
         sparse, scales = inputs["rows"], self.scales
-        for cohort in self.cohorts:
-            rule = from_key(cohort.rule)
-            for name in cohort.names:
+        for group in self.cohorts:
+            rule = from_key(group.rule)
+            for name in group.names:
                 parameter, gradient, slots = parameters[name], gradients[name], []
-                for prefix, shape, fill in _slots(cohort.rule, parameter.shape):
+                for prefix, shape, fill in _slots(group.rule, parameter.shape):
                     array = state.get(prefix + name)
                     if array is None or array.shape != shape:
                         array = state[prefix + name] = arrays.backend.full(shape, fill, parameter.dtype)
@@ -91,7 +91,7 @@ class Step(msgspec.Struct, tag="step", omit_defaults=True):
                 limit = _LIMITS[session.tensors[name].code]
                 update = Update(
                     rule,
-                    cohort.scalars,
+                    group.scalars,
                     parameter,
                     gradient,
                     tuple(slots),
@@ -113,4 +113,4 @@ class Step(msgspec.Struct, tag="step", omit_defaults=True):
         return arrays.backend.upload([noise], [gradient.dtype])[0]
 
 
-Effect = Assign | Clear | Step | Recall | Accumulate | Hold | KeepPulls | Release
+Effect = Assign | Clear | Step | Recall | Accumulate | KeepContribution | KeepPulls | Release

@@ -123,7 +123,7 @@ class Payload:
             await asyncio.gather(self._staging, return_exceptions=True)
         if self._touched_redis:
             chunks = Blob(self._id, self.data.size, 0).chunks
-            await self._link.read(self._prefix, _DISCARD(self._prefix, self._id, chunks))
+            await self._link.send(self._prefix, _DISCARD(self._prefix, self._id, chunks))
 
     @property
     def needs_discard(self) -> bool:
