@@ -36,7 +36,8 @@ def build(context: Context) -> ASGIApp:
 
 class App:
     def __init__(self, context: Context) -> None:
-        self._context, self._access = context, access.AccessCheck(context.config)
+        self._context = context
+        self._access = access.AccessCheck(context.config)
         self._api = api = FastAPI(title="gradwire", docs_url=None, redoc_url=None, redirect_slashes=False)
         api.openapi = cache(openapi.document)  # type: ignore[method-assign]
         for operation in OPERATIONS:
@@ -53,7 +54,9 @@ class App:
             api.add_exception_handler(kind, _refuse)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        started, status, connection = time.perf_counter(), 0, scope["gradwire.connection"]
+        started = time.perf_counter()
+        status = 0
+        connection = scope["gradwire.connection"]
 
         async def noting(message: Message) -> None:
             nonlocal status
@@ -62,7 +65,8 @@ class App:
             connection.moved_bytes += len(message.get("body", b""))
 
         path = scope["path"] = scope["raw_path"].decode("latin-1").rstrip("/") or "/"
-        scope["gradwire.context"], scope["gradwire.headers"] = self._context, dict(scope["headers"])
+        scope["gradwire.context"] = self._context
+        scope["gradwire.headers"] = dict(scope["headers"])
         try:
             respond: ASGIApp = self._api
             try:
@@ -70,7 +74,8 @@ class App:
                     await access.admit_participant(scope, token)
                 found = _BUSIEST.fullmatch(path)
                 if found and (direct := self._busiest.get((scope["method"], path.rpartition("/")[2]))):
-                    (scope["endpoint"], handle), scope["path_params"] = direct, found.groupdict()
+                    (scope["endpoint"], handle) = direct
+                    scope["path_params"] = found.groupdict()
                     respond = await handle(Request(scope, receive))
             except Exception as error:
                 respond = await _refuse(Request(scope), error)
@@ -81,7 +86,8 @@ class App:
             if connection.hold:
                 connection.hold.release()
             connection.hold.owner = None
-            route, seconds = getattr(scope.get("endpoint"), "__name__", "none"), time.perf_counter() - started
+            route = getattr(scope.get("endpoint"), "__name__", "none")
+            seconds = time.perf_counter() - started
             metrics.observe(route, status, seconds)
             if _log.isEnabledFor(logging.DEBUG):
                 session = scope.get("path_params", {}).get("name")

@@ -37,7 +37,8 @@ class _Server(uvicorn.Server):
 async def serve(config: Config, options: Options, data_folder: Path | None) -> None:
     """With no `options.redis_url`, it runs a Redis of its own in `data_folder`."""
     config.check()
-    tls, config = _tls(config), _within_descriptors(config)
+    tls = _tls(config)
+    config = _within_descriptors(config)
     async with AsyncExitStack() as stack:
         listener = stack.enter_context(_bind(config))
         lines = []
@@ -47,7 +48,8 @@ async def serve(config: Config, options: Options, data_folder: Path | None) -> N
             folder = data_folder or process.default_folder()
             url = await stack.enter_async_context(process.run(folder, options.durability == "disk"))
             # A fixed id, so that a restart owns its sessions at once instead of waiting out a heartbeat.
-            options, lines = replace(options, redis_url=url, process_id="local"), [f"data        {folder}"]
+            options = replace(options, redis_url=url, process_id="local")
+            lines = [f"data        {folder}"]
         fleet = await stack.enter_async_context(Fleet.open(options))
         context = Context(config, fleet)
         jobs = Tasks()
@@ -73,7 +75,8 @@ async def serve(config: Config, options: Options, data_folder: Path | None) -> N
         server.config.ssl = tls
 
         def drain() -> None:
-            server.force_exit, server.should_exit = server.should_exit, True
+            server.force_exit = server.should_exit
+            server.should_exit = True
             fleet.reads.end_waits()
 
         for number in (signal.SIGINT, signal.SIGTERM):

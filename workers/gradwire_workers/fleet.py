@@ -56,15 +56,18 @@ class Fleet:
     """One process's part in the fleet."""
 
     def __init__(self, link: Link, options: Options) -> None:
-        self.link, self._durability = link, options.durability
+        self.link = link
+        self._durability = options.durability
         self.id = options.process_id or f"{host()}-{os.getpid()}-{secrets.token_hex(3)}"
         self.backend = None if options.device is None else backends.select(options.device)
-        self._engine = self._inbox = None
+        self._engine = None
+        self._inbox = None
         if self.backend:
             capacity = options.memory_bytes or machine.session_memory(self.backend.memory_bytes)
             self._engine = Engine(link, self.backend, capacity, self.id)
             self._inbox = Inbox(link, self._engine)
-        self._cleanups, self._loops = Tasks(), Tasks()
+        self._cleanups = Tasks()
+        self._loops = Tasks()
         self._roster = Roster(link, self.id, self._engine)
         self._router = Router(link, self.id, self._roster, self._cleanups)
         self.reads = Reads(link, self._router, self._loops)
@@ -201,7 +204,8 @@ class Fleet:
     async def _close(self) -> None:
         if self._inbox:
             # Orders that were taken are finished; new ones bounce until their senders hear of the drain.
-            self._inbox.open, self._roster.draining = False, True
+            self._inbox.open = False
+            self._roster.draining = True
             await self._inbox.tasks.close(_DRAIN_S)
             self._roster.engine = None
             with suppress(Error):

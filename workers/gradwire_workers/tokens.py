@@ -31,7 +31,8 @@ async def issue(
     fleet: Fleet, session: str, client: str, expires_in_s: float | None, key: str
 ) -> dict[str, Any]:
     """A secret cannot be shown again, so a repeat under one `key` gets a second secret for the same token."""
-    now, name = time.time(), base64.urlsafe_b64encode(session.encode()).decode().rstrip("=")
+    now = time.time()
+    name = base64.urlsafe_b64encode(session.encode()).decode().rstrip("=")
     token = f"{PREFIX}{name}.{secrets.token_hex(24)}"
     token_id = _digest(repr((session, client, expires_in_s, key)))[:16] if key else secrets.token_hex(8)
     grant = store.Grant(token_id, client, now, None if expires_in_s is None else now + expires_in_s)
@@ -82,7 +83,8 @@ async def revoke(fleet: Fleet, session: str, client: str | None, token_id: str |
 
 async def _live(fleet: Fleet, session: str) -> dict[bytes, store.Grant]:
     """It also clears away the expired ones."""
-    grants, now = await store.every(fleet.link, session), time.time()
+    grants = await store.every(fleet.link, session)
+    now = time.time()
     if grants is None:
         raise verbs.missing(session)
     await store.remove(fleet.link, session, [digest for digest, g in grants.items() if not g.is_live(now)])

@@ -50,7 +50,8 @@ def resumable(session: Session, if_exists: IfExists, rule: str) -> dict[str, Any
             version=status["version"],
         )
     require_unfederated(status)
-    if (theirs := status["settings"]["optimizer"]["name"]) != rule.lower():
+    theirs = status["settings"]["optimizer"]["name"]
+    if theirs != rule.lower():
         raise Conflict(f"session {session.name!r} runs {theirs}, so {rule} cannot resume it; {_AFRESH}")
     return status
 

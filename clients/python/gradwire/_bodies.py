@@ -76,7 +76,9 @@ class _File:
     """A file's bytes, read afresh for each attempt to send them."""
 
     def __init__(self, path: FilePath, progress: Progress | None) -> None:
-        self.path, self.progress, self.size = path, progress, os.path.getsize(path)
+        self.path = path
+        self.progress = progress
+        self.size = os.path.getsize(path)
 
     def __iter__(self) -> Iterator[bytes]:
         with open(self.path, "rb") as file:
@@ -90,7 +92,8 @@ class Reported:
     """A body in memory, in slices, with its progress reported after each."""
 
     def __init__(self, body: Body, progress: Progress) -> None:
-        self.body, self.progress = body, progress
+        self.body = body
+        self.progress = progress
 
     def __iter__(self) -> Iterator[memoryview | bytes]:
         sent = 0

@@ -84,7 +84,8 @@ class SessionCalls:
         end = time.monotonic() + timeout_s
         while True:
             wait_s = min(_POLL_S, max(0.0, end - time.monotonic()))
-            if (parameters := (yield from self._poll(after, wait_s, dtype))) is not None:
+            parameters = yield from self._poll(after, wait_s, dtype)
+            if parameters is not None:
                 return parameters
             if time.monotonic() >= end:
                 raise TimeoutError(f"session {self.name!r} did not pass version {after} in {timeout_s} s")
@@ -193,7 +194,8 @@ class SessionCalls:
             wanted = None if limit is None else limit - len(records)
             page = yield from self._json("GET", "/history", query={"after": after, "limit": wanted})
             records += page["history"]
-            if (after := page["next"]) is None or len(records) == limit:
+            after = page["next"]
+            if after is None or len(records) == limit:
                 return records
 
     def _report(
@@ -286,7 +288,8 @@ class ClientCalls(ABC, Generic[S]):
 
         A name in use raises `AlreadyExists`, unless `if_exists` says to "keep" or "replace" that session.
         """
-        session, request = self.session(name), body(with_frozen(settings), parameters)
+        session = self.session(name)
+        request = body(with_frozen(settings), parameters)
         if progress:
             request = Body(Reported(request, progress), request.size)
         yield from session._call("PUT", "", request, query={"if_exists": if_exists}, key=key)

@@ -20,7 +20,9 @@ _METADATA = "__metadata__"
 _LEAD = b'{"__metadata__":{"gradwire":'
 _BAD_JSON = (ValueError, msgspec.DecodeError, RecursionError)
 # These bound the caches' memory.
-_CACHED_TABLES, _CACHED_TENSORS, _CACHED_BYTES = 16, 8192, 1 << 20
+_CACHED_TABLES = 16
+_CACHED_TENSORS = 8192
+_CACHED_BYTES = 1 << 20
 
 _leading_fields = re.compile(re.escape(_LEAD) + rb'("(?:[^"\\]++|\\.)*+")').match
 _has_long_digits = re.compile(r"[-\s:,\[]\d{19}").search
@@ -83,10 +85,12 @@ def _lay_out(layout: tuple[tuple[str, tuple[DType, tuple[int, ...]]], ...]) -> t
     slots: dict[str, _Slot | None] = dict.fromkeys(name for name, _ in layout)
     if _METADATA in slots:
         raise Invalid(f"{_METADATA!r} cannot be a tensor's name")
-    places, end = [], 0
+    places = []
+    end = 0
     # The header keeps the caller's order; the data puts wide types first, which aligns every tensor.
     for name, (dtype, shape) in sorted(layout, key=lambda item: -item[1][0].itemsize):
-        start, end = end, end + math.prod(shape) * dtype.itemsize
+        start = end
+        end = end + math.prod(shape) * dtype.itemsize
         places.append((name, shape, dtype, start))
         slots[name] = _Slot(CODES[dtype], shape, (start, end))
     return (b"}," if slots else b"}") + msgspec.json.encode(slots)[1:], Table(places, end)
@@ -99,7 +103,8 @@ def _read_table(header: bytes) -> tuple[str, Table]:
     try:
         entries = _read_entries(header)
         where = _METADATA
-        names, metadata = len(entries), _read_metadata(entries.pop(_METADATA, b"null")) or {}
+        names = len(entries)
+        metadata = _read_metadata(entries.pop(_METADATA, b"null")) or {}
         slots = {}
         for where, entry in entries.items():
             slots[where] = _read_slot(entry)
@@ -119,7 +124,8 @@ def _read_table(header: bytes) -> tuple[str, Table]:
 
 def _dtype(name: str, slot: _Slot) -> DType:
     """The slot's dtype, once that and its shape are known to fill its bytes."""
-    dtype, size = BY_CODE.get(slot.dtype), slot.data_offsets[1] - slot.data_offsets[0]
+    dtype = BY_CODE.get(slot.dtype)
+    size = slot.data_offsets[1] - slot.data_offsets[0]
     if dtype is None:
         raise Invalid(f"tensor {name[:120]!r} has dtype {slot.dtype[:20]!r}; use one of {', '.join(BY_CODE)}")
     if len(slot.shape) <= MOST_DIMENSIONS:

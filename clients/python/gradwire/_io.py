@@ -71,9 +71,11 @@ class _Download:
     """Gathers a reply that arrives in pieces, in one buffer or in the request's sink."""
 
     def __init__(self, send: Send, response: httpx.Response) -> None:
-        self._response, self._progress = response, send.progress
+        self._response = response
+        self._progress = send.progress
         self._sink = send.sink if response.status_code == 200 else None
-        self._size, self._filled = int(response.headers.get("Content-Length", 0)), 0
+        self._size = int(response.headers.get("Content-Length", 0))
+        self._filled = 0
         self._body = buffers.allocate(self._size).data if self._size and not self._sink else bytearray()
         if self._sink:
             self._sink.seek(0)

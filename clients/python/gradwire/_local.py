@@ -28,7 +28,8 @@ class LocalClient(Client):
 
     def __init__(self, flags: list[str]) -> None:
         self.api_key = secrets.token_urlsafe(32)
-        self._owner, self._cleanup = os.getpid(), ExitStack()
+        self._owner = os.getpid()
+        self._cleanup = ExitStack()
         try:
             super().__init__(self._start(flags), api_key=self.api_key)
         except BaseException:

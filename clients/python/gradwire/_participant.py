@@ -20,7 +20,8 @@ from gradwire.parameters import Parameters
 _log = logging.getLogger("gradwire")
 
 # Only a new version ends a long poll. An abandoned round or a new cohort shows in the status between polls.
-_FIRST_POLL_S, _LONGEST_POLL_S = 0.25, 4.0
+_FIRST_POLL_S = 0.25
+_LONGEST_POLL_S = 4.0
 
 
 class LoopOptions(TypedDict, total=False):
@@ -44,7 +45,8 @@ class Participant:
             compress({}, compression)  # so that a misspelling is found before any training
         self.session = copy.copy(session)
         self.session._outage_s = timeout_s
-        self.client, self.compression = client, compression
+        self.client = client
+        self.compression = compression
         self._last_version = math.inf if until_version is None else until_version
         self._timeout_s = timeout_s
         self.status: Json = {}
@@ -59,8 +61,12 @@ class Participant:
     def next_base(self) -> Plan[Parameters | None]:
         """The parameters to train from, once this client may contribute; None after the last version."""
         start = time.monotonic()
-        end, wait_s = start + self._timeout_s, min(_FIRST_POLL_S + 2 * self._usual_wait_s, _LONGEST_POLL_S)
-        base, awaited, after, self.awaited = None, self.awaited, self.awaited, None
+        end = start + self._timeout_s
+        wait_s = min(_FIRST_POLL_S + 2 * self._usual_wait_s, _LONGEST_POLL_S)
+        base = None
+        awaited = self.awaited
+        after = self.awaited
+        self.awaited = None
         while True:
             if after is not None:
                 base = yield from self.session._poll(after, max(0, min(wait_s, end - time.monotonic())))
@@ -71,10 +77,14 @@ class Participant:
                 return base if base.version < self._last_version else None
             status = yield from self.session._status()
             if status["id"] != self.status.get("id"):
-                base, self.own, self.sat_out, self.errors = None, None, None, {}
+                base = None
+                self.own = None
+                self.sat_out = None
+                self.errors = {}
             if status["mode"] != "elastic":
                 self.own = None
-            self.status, self.place = status, (status["version"], (status["round"] or {}).get("number", 0))
+            self.status = status
+            self.place = (status["version"], (status["round"] or {}).get("number", 0))
             self._require_usable(status["mode"])
             if status["version"] >= self._last_version:
                 return None
@@ -85,7 +95,8 @@ class Participant:
                 if base is None or base.version < status["version"]:
                     base = yield from self.session._parameters()
                 if base.keys() != status["tensors"].keys():  # it changed between the two reads
-                    base = after = None
+                    base = None
+                    after = None
                     continue
                 base.update(self.own or {})
                 return base if base.version < self._last_version else None
@@ -102,7 +113,8 @@ class Participant:
     def _may_contribute(self, status: Json) -> bool:
         if not status["tensors"] or self.sat_out == self.place:
             return False
-        if (open_round := status["round"]) is None:
+        open_round = status["round"]
+        if open_round is None:
             return True
         own = sum(each["client"] == self.client for each in open_round["contributions"])
         if own >= (open_round["most_each"] or math.inf):
@@ -114,8 +126,10 @@ class RoundCalls:
     """Until its contribution is answered, the participant counts as sitting this round out."""
 
     def __init__(self, participant: Participant, parameters: Parameters) -> None:
-        self.parameters, self.version = parameters, parameters.version
-        self._participant, self._mode = participant, participant.status["mode"]
+        self.parameters = parameters
+        self.version = parameters.version
+        self._participant = participant
+        self._mode = participant.status["mode"]
         self._session_id = participant.status["id"]
         # A copy, because the caller may train `parameters` in place.
         as_deltas = participant.compression or self._mode == "buffered"
@@ -153,7 +167,8 @@ class RoundCalls:
                 raise
             participant.sat_out = None  # it was made for a mode that the session has left
             return False
-        participant.errors, participant.sat_out = errors, None
+        participant.errors = errors
+        participant.sat_out = None
         participant.own = reply if len(reply) else None  # Only elastic mode answers with tensors.
         if participant.own:
             participant.own.update(self._frozen)

@@ -86,7 +86,8 @@ class _Exchange:
     """One request and its reply, with no I/O."""
 
     def __init__(self, request: Request) -> None:
-        self.done = self.reusable = False
+        self.done = False
+        self.reusable = False
         self._status = 0
         self._request = request
         self._parser = httptools.HttpResponseParser(self)
@@ -154,7 +155,8 @@ class Pool:
         self._pid = os.getpid()
 
     def send(self, request: Request) -> Received:
-        exchange, connection = _Exchange(request), self._reuse() or self._connect(request)
+        exchange = _Exchange(request)
+        connection = self._reuse() or self._connect(request)
         try:
             if connection.gettimeout() != request.timeout_s:
                 connection.settimeout(request.timeout_s)
@@ -170,7 +172,9 @@ class Pool:
         return exchange.result()
 
     async def send_async(self, request: Request) -> Received:
-        loop, exchange, connection = asyncio.get_running_loop(), _Exchange(request), self._reuse()
+        loop = asyncio.get_running_loop()
+        exchange = _Exchange(request)
+        connection = self._reuse()
         if connection is None:
             connection = await asyncio.to_thread(self._connect, request)
             connection.setblocking(False)
@@ -190,7 +194,8 @@ class Pool:
         return exchange.result()
 
     def close(self) -> None:
-        idle, self._idle = self._idle, []
+        idle = self._idle
+        self._idle = []
         for connection in idle:
             connection.close()
 

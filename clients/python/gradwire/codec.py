@@ -93,7 +93,8 @@ def decode(body: Tensor) -> tuple[Fields, dict[str, Tensor]]:
     """The fields of a uint8 body, and its tensors as views, which may be unaligned."""
     start = 8 + header_size(body)
     fields, table = _header.read(body.data[8:start].tobytes())
-    if (extra := body.size - start - table.size) > 0:
+    extra = body.size - start - table.size
+    if extra > 0:
         raise Unreadable(f"the safetensors file has {extra} bytes after its last tensor")
     if extra:
         ends = {n: start + at + math.prod(shape) * dtype.itemsize for n, shape, dtype, at in table.places}

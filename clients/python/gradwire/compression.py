@@ -29,7 +29,8 @@ def compress(
     """`deltas` plus the `errors` of the last upload that was accepted, so that rounding never adds up."""
     if to not in get_args(Compression):
         raise Invalid(f"compression is one of {', '.join(get_args(Compression))}, not {to!r}")
-    result, errors = Compressed(), dict(errors or {})
+    result = Compressed()
+    errors = dict(errors or {})
     for name, delta in deltas.items():
         wanted = np.asarray(np.asarray(delta, wide(delta)) + errors.get(name, 0))
         if not np.isfinite(wanted).all():

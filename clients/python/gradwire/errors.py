@@ -40,35 +40,42 @@ class Error(Exception):
 class Unreadable(Error):
     """The body is not the JSON or safetensors that it claims to be."""
 
-    status, code = 400, "unreadable"
+    status = 400
+    code = "unreadable"
 
 
 class Unauthorized(Error):
-    status, code = 401, "unauthorized"
+    status = 401
+    code = "unauthorized"
 
 
 class Forbidden(Error):
-    status, code = 403, "forbidden"
+    status = 403
+    code = "forbidden"
 
 
 class NotFound(Error):
-    status, code = 404, "not_found"
+    status = 404
+    code = "not_found"
 
 
 class MethodNotAllowed(Error):
-    status, code = 405, "method_not_allowed"
+    status = 405
+    code = "method_not_allowed"
 
 
 class TooSlow(Error):
     """The body did not arrive in time."""
 
-    status, code = 408, "too_slow"
+    status = 408
+    code = "too_slow"
 
 
 class Conflict(Error):
     """The request does not fit the session as it is now."""
 
-    status, code = 409, "conflict"
+    status = 409
+    code = "conflict"
 
 
 class AlreadyExists(Conflict):
@@ -95,17 +102,20 @@ class NotInCohort(Conflict):
 
 
 class TooLarge(Error):
-    status, code = 413, "too_large"
+    status = 413
+    code = "too_large"
 
 
 class UnsupportedMediaType(Error):
-    status, code = 415, "unsupported_media_type"
+    status = 415
+    code = "unsupported_media_type"
 
 
 class Invalid(Error):
     """The request was read, and a field or tensor in it is wrong."""
 
-    status, code = 422, "invalid"
+    status = 422
+    code = "invalid"
 
 
 class NotFinite(Invalid):
@@ -121,20 +131,24 @@ class KeyReused(Invalid):
 
 
 class Overloaded(Error):
-    status, code = 429, "overloaded"
+    status = 429
+    code = "overloaded"
 
 
 class Damaged(Error):
     """Stored data is missing or fails its checksum."""
 
-    status, code = 500, "damaged"
+    status = 500
+    code = "damaged"
 
 
 class Unavailable(Error):
     """No answer for now. A write may or may not have applied: repeat it under the same key."""
 
-    status, code = 503, "unavailable"
+    status = 503
+    code = "unavailable"
 
 
 class NoRoom(Error):
-    status, code = 507, "no_room"
+    status = 507
+    code = "no_room"

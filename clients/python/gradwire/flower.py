@@ -43,7 +43,9 @@ class Strategy(FedAvg):  # type: ignore[misc]
             raise Invalid("federation.mode must be rounds: Flower's strategies are synchronous")
         self._client = client or Client()
         self.session = self._client.session(name)
-        self._version = self._rounds_before = self._sampled = 0
+        self._version = 0
+        self._rounds_before = 0
+        self._sampled = 0
         self._names: list[str] = []
 
     def start(
@@ -57,7 +59,8 @@ class Strategy(FedAvg):  # type: ignore[misc]
         evaluate_fn: Evaluate | None = None,
     ) -> Result:
         """Runs those of `num_rounds` that the session has not had yet, under their own numbers."""
-        tensors, self._names = _tensors(initial_arrays), list(initial_arrays)
+        tensors = _tensors(initial_arrays)
+        self._names = list(initial_arrays)
         self._client.create(self.session.name, parameters=tensors, if_exists="keep", **self._settings)
         if self.session.status()["round"]["received"]:  # from a Flower server that died while it sent them
             self.session.abandon_round()
@@ -104,11 +107,9 @@ class Strategy(FedAvg):  # type: ignore[misc]
         )
 
     def _contribute(self, reply: Message) -> bool:
-        node, arrays, metrics = (
-            reply.metadata.src_node_id,
-            reply.content.array_records,
-            reply.content.metric_records,
-        )
+        node = reply.metadata.src_node_id
+        arrays = reply.content.array_records
+        metrics = reply.content.metric_records
         try:
             numbers = {
                 k: v for record in metrics.values() for k, v in record.items() if not isinstance(v, list)

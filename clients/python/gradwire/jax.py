@@ -82,12 +82,14 @@ class Remote(Generic[Tree]):
 
     def __init__(self, session: Session, layout: _Layout) -> None:
         self.session = session
-        self._layout, self._id = layout, ""
+        self._layout = layout
+        self._id = ""
         self._buffers: set[str] = set()
         self._leaves: dict[str, Any] = dict.fromkeys(layout.shapes)
         self._copies: dict[str, Tensor] = {}  # Of the NumPy leaves, which the caller can edit in place.
         self._outdated = _adapters.Outdated()
-        self._version = self.steps = 0
+        self._version = 0
+        self.steps = 0
 
     def parameters(self) -> Tree:
         """The session's present parameters."""
@@ -142,7 +144,8 @@ class Remote(Generic[Tree]):
 
     def _take(self, reply: Parameters) -> Tree:
         self._keep(self._layout.place(reply))
-        self._version, self.steps = reply.version, reply.info["step"]
+        self._version = reply.version
+        self.steps = reply.info["step"]
         tree: Tree = self._layout.structure.unflatten(self._leaves.values())
         return tree
 
@@ -163,7 +166,8 @@ def remote(
     _adapters.check_arguments(client, settings)
     if not isinstance(optimizer, Mapping):
         raise Invalid(f'optimizer is a mapping such as {{"name": "adam"}}, not a {type(optimizer).__name__}')
-    layout, connected = _Layout(parameters), client or Client()
+    layout = _Layout(parameters)
+    connected = client or Client()
     session = connected.session(name)
     if _adapters.resumable(session, if_exists, str(optimizer.get("name"))):
         connected.create(name, optimizer=optimizer, if_exists="keep", **settings)  # refuses other settings

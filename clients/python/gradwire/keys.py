@@ -21,7 +21,8 @@ def borrow() -> Iterator[tuple[str, int]]:
     try:
         key, sequence = _idle.pop()
     except IndexError:
-        key, sequence = secrets.token_hex(16), 1
+        key = secrets.token_hex(16)
+        sequence = 1
     try:
         yield key, sequence
     finally:

@@ -24,7 +24,8 @@ class Parameters(dict[str, Tensor]):
     def of(cls, fields: dict[str, Any], tensors: dict[str, Tensor]) -> "Parameters":
         grouped = codec.by_field(tensors, "parameters")
         parameters = cls(grouped.get("parameters", {}))
-        parameters.info, parameters.rows = fields, grouped.get("rows", {})
+        parameters.info = fields
+        parameters.rows = grouped.get("rows", {})
         return parameters
 
     def __bool__(self) -> bool:

@@ -121,7 +121,8 @@ def _request(verb: Verb, named: dict[Any, str], schemas: dict[str, Any]) -> dict
     reference = named[verb.fields]
     if verb.tensors:
         fields = schemas[reference.removeprefix(_SCHEMAS)]
-        title, reference = f"{fields['title']}Request", f"{reference}Request"
+        title = f"{fields['title']}Request"
+        reference = f"{reference}Request"
         properties = {field: _tensors() for field in verb.tensors} | fields["properties"]
         schemas[reference.removeprefix(_SCHEMAS)] = {**fields, "title": title, "properties": properties}
     return {JSON: {"schema": {"$ref": reference}}, codec.MEDIA_TYPE: _BINARY}

@@ -38,7 +38,8 @@ def _read(path: Path) -> tuple[bytes, str]:
 
 
 def _file(request: Request, name: str) -> Response:
-    if (path := _paths().get(name)) is None:
+    path = _paths().get(name)
+    if path is None:
         raise NotFound(f"there is no file {quoted(name)}")
     content, tag = _read(path)
     headers = {

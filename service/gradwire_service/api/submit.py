@@ -41,13 +41,15 @@ def command_of(request: Request, verb: str, **options: Any) -> Command:
         # A checkpoint lists each tensor's state too, and must go back in if the tensors themselves did.
         command.limits = replace(command.limits, header_bytes=_STATES * command.limits.header_bytes)
     if participant := request.scope.get("gradwire.participant"):
-        command.client, command.session_id = participant.client, participant.session_id
+        command.client = participant.client
+        command.session_id = participant.session_id
     return command
 
 
 async def run(request: Request, verb: str, **options: Any) -> Response:
     """Serves a request whose body is the verb's."""
-    fleet, command = fleet_of(request), command_of(request, verb, **options)
+    fleet = fleet_of(request)
+    command = command_of(request, verb, **options)
     staged: list[Payload] = []
 
     def stage(buffer: Tensor) -> Payload:

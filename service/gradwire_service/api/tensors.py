@@ -52,7 +52,9 @@ async def get_parameters(request: Request) -> Response:
 
     With `after`, waits for a later version, and answers 204 if none came.
     """
-    query, reads, name = query_of(request, Waiting), fleet_of(request).reads, session_of(request)
+    query = query_of(request, Waiting)
+    reads = fleet_of(request).reads
+    name = session_of(request)
     if query.after is None:
         reply = await reads.current(name, query.dtype)
     elif later := await _wait(request, query.after, query):
@@ -64,8 +66,10 @@ async def get_parameters(request: Request) -> Response:
 
 async def _wait(request: Request, after: int, query: Waiting) -> Reply | None:
     """Holds one of the places for polls, until the wait ends or the client hangs up."""
-    connection, place = connection_of(request), Hold(context_of(request).polls)
-    place.owner, wait_s = connection.hold.owner, min(query.wait, _LONGEST_WAIT_S)
+    connection = connection_of(request)
+    place = Hold(context_of(request).polls)
+    place.owner = connection.hold.owner
+    wait_s = min(query.wait, _LONGEST_WAIT_S)
     try:
         with suppress(TimeoutError):
             async with asyncio.timeout(0 if connection.transport.is_closing() else None) as patience:

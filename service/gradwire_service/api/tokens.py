@@ -36,7 +36,8 @@ async def create_token(request: Request) -> Response:
     It reads this session's status and parameters, and contributes as `client`. It is shown only once.
     """
     query_of(request, NoQuery)
-    session, key = session_of(request), _key(request)
+    session = session_of(request)
+    key = _key(request)
     asked = TokenRequest.parse(await bodies.fields(request))
     issued = await tokens.issue(fleet_of(request), session, asked.client, asked.expires_in_s, key)
     response = responses.json(issued, 201)

@@ -47,7 +47,8 @@ class AccessCheck:
 
     def _refuse_web_pages(self, headers: dict[bytes, bytes]) -> None:
         """With no key, any page in the user's browser could otherwise reach this port."""
-        host, origin = headers.get(b"host", b"localhost"), headers.get(b"origin")
+        host = headers.get(b"host", b"localhost")
+        origin = headers.get(b"origin")
         if not _is_own(host, self._config.host):
             raise Forbidden(
                 f"Host is {quoted(host.decode('latin-1'))}, and with no key only loopback names are served; "
@@ -85,7 +86,8 @@ async def admit_participant(scope: Scope, token: str) -> None:
             f"this token is good only for session {quoted(participant.session)}: for its status and "
             f"parameters, and for contributing to it as {quoted(participant.client)}"
         )
-    scope["gradwire.token"], scope["gradwire.participant"] = token, participant
+    scope["gradwire.token"] = token
+    scope["gradwire.participant"] = participant
     scope["gradwire.connection"].hold.owner = participant
 
 

@@ -19,7 +19,8 @@ _BYTES_A_SECOND = 400e6  # about as fast as a worker commits
 class UploadLimiter:
     def __init__(self) -> None:
         self._inside: list[Connection] = []
-        self._queue, self._left = asyncio.Lock(), asyncio.Event()
+        self._queue = asyncio.Lock()
+        self._left = asyncio.Event()
 
     @asynccontextmanager
     async def entered(self, connection: Connection, size: int) -> AsyncIterator[None]:

@@ -49,7 +49,8 @@ def is_binary(request: Request) -> bool:
 
 async def receive(request: Request, tensor_fields: Collection[str], stage: Stage | None = None) -> Body:
     """`stage` is called with the final buffer, as early as it exists, so that staging overlaps the upload."""
-    binary, declared = is_binary(request), header_of(request, b"content-length")
+    binary = is_binary(request)
+    declared = header_of(request, b"content-length")
     if declared:
         _require_within(request, int(declared), binary, tensor_fields)
         if int(declared) > SMALL_BYTES:
@@ -64,7 +65,8 @@ async def receive(request: Request, tensor_fields: Collection[str], stage: Stage
     elif data.size <= _ON_THE_LOOP_BYTES:
         body = _transcode(data, tensor_fields, context_of(request).config.limits)
     else:
-        loop, context = asyncio.get_running_loop(), context_of(request)
+        loop = asyncio.get_running_loop()
+        context = context_of(request)
         need = data.size + _BYTES_A_NUMBER * await loop.run_in_executor(_parsers, tensors.commas, data)
         if need > context.memory.limit:
             raise _too_large(f"reading this JSON takes {need} bytes", context.memory.limit, "--max-in-flight")
@@ -106,7 +108,9 @@ async def _fill(request: Request, data: Tensor, payload: Payload | None) -> None
 
 async def _gather(request: Request, binary: bool, tensor_fields: Collection[str]) -> Tensor:
     """A body of unknown length. Each piece is freed as it is copied into place."""
-    pieces, size, more = [bytearray()], 0, True
+    pieces = [bytearray()]
+    size = 0
+    more = True
     while more:
         piece, more = await _next(request)
         size += len(piece)
@@ -136,11 +140,14 @@ async def _next(request: Request) -> tuple[bytes, bool]:
 def _require_within(request: Request, size: int, binary: bool, tensor_fields: Collection[str]) -> None:
     config = context_of(request).config
     if not tensor_fields:
-        limit, flag = config.limits.fields_bytes, "--max-fields"
+        limit = config.limits.fields_bytes
+        flag = "--max-fields"
     elif binary:
-        limit, flag = config.body_bytes, "--max-body"
+        limit = config.body_bytes
+        flag = "--max-body"
     else:
-        limit, flag = config.limits.json_bytes, f"--max-json; larger ones go as {codec.MEDIA_TYPE}"
+        limit = config.limits.json_bytes
+        flag = f"--max-json; larger ones go as {codec.MEDIA_TYPE}"
     if size > limit:
         raise _too_large(f"the body has {size} bytes or more", limit, flag)
     if size > SMALL_BYTES and size > config.in_flight_bytes:

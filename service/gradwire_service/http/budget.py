@@ -17,7 +17,9 @@ class Budget:
     """Up to `limit` units are held at once. `name` says what they are, and which flag sets it."""
 
     def __init__(self, limit: int, name: str, queue_s: float) -> None:
-        self.limit, self.name, self.queue_s = limit, name, queue_s
+        self.limit = limit
+        self.name = name
+        self.queue_s = queue_s
         self.used = 0
         self.by_owner: Counter[Hashable] = Counter()
         self.readers: Counter[int] = Counter()  # of each shared thing, by its id
@@ -70,8 +72,10 @@ class Hold:
         )
 
     def force(self, amount: int) -> None:
-        budget, change = self._budget, amount - self.amount
-        self.amount, budget.used = amount, budget.used + change
+        budget = self._budget
+        change = amount - self.amount
+        self.amount = amount
+        budget.used = budget.used + change
         if self.owner is not None:
             _add(budget.by_owner, self.owner, change)
         if change < 0:
@@ -82,7 +86,8 @@ class Hold:
         if self.fits(amount):
             self.force(amount)
             return
-        budget, turn = self._budget, asyncio.get_running_loop().create_future()
+        budget = self._budget
+        turn = asyncio.get_running_loop().create_future()
         budget.queue[turn] = self, amount
         try:
             with suppress(TimeoutError):
@@ -107,7 +112,8 @@ class Hold:
     def release(self) -> None:
         budget = self._budget
         if self._shared:
-            (thing, amount), self._shared = self._shared, None
+            (thing, amount) = self._shared
+            self._shared = None
             if not _add(budget.readers, id(thing), -1):
                 budget.used -= amount
                 budget.admit_waiting()

@@ -13,7 +13,8 @@ _MOST_EXPORTS = 4
 class Context:
     def __init__(self, config: Config, fleet: Fleet) -> None:
         limits = config.limits
-        self.config, self.fleet = config, fleet
+        self.config = config
+        self.fleet = fleet
         self.memory = Budget(config.in_flight_bytes, "bytes in flight (--max-in-flight)", limits.queue_s)
         self.polls = Budget(limits.polls, "waiting polls (--max-polls)", limits.queue_s)
         self.connections = Connections(limits, self.memory)

@@ -28,7 +28,10 @@ class BufferResponse(BudgetedResponse):
     """A body that is sent from where it lies."""
 
     def __init__(self, status: int, media_type: str, data: bytes | memoryview, source: object = None) -> None:
-        self.status_code, self._data, self.size, self.source = status, data, len(data), source or data
+        self.status_code = status
+        self._data = data
+        self.size = len(data)
+        self.source = source or data
         self.raw_headers = [(b"content-type", media_type.encode()), (b"content-length", b"%d" % self.size)]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -50,11 +53,15 @@ class StreamedJsonResponse(BudgetedResponse):
     """JSON that is printed as the client takes it. Other requests run between its pieces."""
 
     def __init__(self, reply: Reply, size: int, write: Callable[[], Iterator[bytes | memoryview]]) -> None:
-        self.status_code, self.source, self.size, self._print = reply.status, reply, size, write
+        self.status_code = reply.status
+        self.source = reply
+        self.size = size
+        self._print = write
         self.raw_headers = [(b"content-type", JSON.encode())]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        connection, text = scope["gradwire.connection"], bytearray()
+        connection = scope["gradwire.connection"]
+        text = bytearray()
         if (
             scope["http_version"] == "1.0"
         ):  # it has no chunks, so the text is printed once just for its length
@@ -95,13 +102,15 @@ def wants_binary(request: Request, otherwise: bool) -> bool:
         return True
     if accept in ("", "*/*"):
         return otherwise
-    best, choice = 0.0, otherwise
+    best = 0.0
+    choice = otherwise
     for item in accept.lower().split(","):
         kind, _, quality = (part.strip() for part in item.partition(";"))
         digits = quality.removeprefix("q=")
         weight = float(digits) if digits.replace(".", "", 1).isdecimal() else 1.0
         if weight > best and (kind == JSON or kind in BINARY_TYPES):
-            best, choice = weight, kind != JSON
+            best = weight
+            choice = kind != JSON
     return choice
 
 

@@ -29,7 +29,8 @@ class Connections:
     """All connections of a server."""
 
     def __init__(self, limits: Limits, memory: Budget) -> None:
-        self.limits, self.memory = limits, memory
+        self.limits = limits
+        self.memory = memory
         self.open: dict[Connection, None] = {}  # oldest first
 
     def protocol(self, **arguments: Any) -> "Connection":
@@ -63,8 +64,10 @@ class _Joining:
     """A transport that sends its first write together with its second."""
 
     def __init__(self, transport: asyncio.Transport) -> None:
-        self._transport, self._first = transport, b""
-        self.close, self.is_closing = transport.close, transport.is_closing
+        self._transport = transport
+        self._first = b""
+        self.close = transport.close
+        self.is_closing = transport.is_closing
 
     def write(self, data: bytes) -> None:
         if self._first:
@@ -77,7 +80,10 @@ class _Filling(asyncio.BufferedProtocol):
     """Stands in for a connection while the rest of a body is read into place, which spares three copies."""
 
     def __init__(self, connection: "Connection", body: memoryview, filled: int, report: Progress) -> None:
-        self._connection, self._body, self._filled, self._report = connection, body, filled, report
+        self._connection = connection
+        self._body = body
+        self._filled = filled
+        self._report = report
 
     def get_buffer(self, sizehint: int) -> memoryview:
         return self._body[self._filled : self._filled + _READ_BYTES]
@@ -102,7 +108,8 @@ class _Filling(asyncio.BufferedProtocol):
 
     def _let_go(self) -> None:
         """The transport keeps this object, which must not keep the body."""
-        self._body, self._report = memoryview(b""), lambda _: None
+        self._body = memoryview(b"")
+        self._report = lambda _: None
 
 
 class Connection(HttpToolsProtocol):
@@ -115,7 +122,8 @@ class Connection(HttpToolsProtocol):
         self.when_lost: Callable[[], None] | None = None
         self.moved_bytes = 0  # read, or handed to the transport
         self.behind_s = 0.0
-        self._swept_bytes = self._head_bytes = 0
+        self._swept_bytes = 0
+        self._head_bytes = 0
         self._in_request = True
         self._running: RequestResponseCycle | None = None
 
@@ -124,8 +132,10 @@ class Connection(HttpToolsProtocol):
         return (not self.cycle or self.cycle.response_complete) and not self.transport.get_write_buffer_size()
 
     def is_too_slow(self, memory_is_wanted: bool) -> bool:
-        limits, unsent = self._group.limits, self.transport.get_write_buffer_size()
-        moved, self._swept_bytes = self.moved_bytes - unsent - self._swept_bytes, self.moved_bytes - unsent
+        limits = self._group.limits
+        unsent = self.transport.get_write_buffer_size()
+        moved = self.moved_bytes - unsent - self._swept_bytes
+        self._swept_bytes = self.moved_bytes - unsent
         if not unsent and not (self._in_request and self._is_listening):
             self.behind_s = 0.0
             return False
@@ -250,7 +260,8 @@ class Connection(HttpToolsProtocol):
 
     def on_message_complete(self) -> None:
         if not self.parser.should_upgrade():
-            self._in_request, self._head_bytes = False, 0
+            self._in_request = False
+            self._head_bytes = 0
             super().on_message_complete()
 
 

@@ -22,7 +22,8 @@ from gradwire_service.limits import Limits
 from gradwire_workers.runtime.schema import Model, quoted
 
 _DEEPEST_FIELD = 32
-_SPACE, _STRING = rb"[ \t\r\n]*+", rb'"(?:[^"\\]++|\\.)*+"'
+_SPACE = rb"[ \t\r\n]*+"
+_STRING = rb'"(?:[^"\\]++|\\.)*+"'
 _skip_space = re.compile(_SPACE).match
 _open_object = re.compile(rb"\{%s(\})?" % _SPACE).match
 _name = re.compile(rb"%s(%s)%s:%s" % (_SPACE, _STRING, _SPACE, _SPACE)).match
@@ -50,7 +51,8 @@ def read(body: Tensor, tensor_fields: Collection[str], limits: Limits) -> Docume
 
 class _Reader:
     def __init__(self, text: memoryview, limits: Limits) -> None:
-        self._text, self._limits = text, limits
+        self._text = text
+        self._limits = limits
         self._at = 3 if bytes(text[:3]) == codecs.BOM_UTF8 else 0
         self._room = limits.fields_bytes
 
@@ -99,7 +101,8 @@ class _Reader:
         seen: set[str] = set()
         closed = self._take(_open_object)[1]
         while not closed:
-            if not (found := self._take(_name)):
+            found = self._take(_name)
+            if not found:
                 raise self._expected("a name in double quotes and a colon")
             name = _parse(f"a name in {where}", found[1])
             if name in seen:
@@ -110,16 +113,19 @@ class _Reader:
                 raise self._expected("a value")
             seen.add(name)
             yield name
-            if not (found := self._take(_after_member)):
+            found = self._take(_after_member)
+            if not found:
                 raise self._expected("a comma or a closing brace")
             closed = found[1]
 
     def _field(self, where: str, name: str) -> Any:
-        start, depth = self._at, 0
+        start = self._at
+        depth = 0
         if self._text[start] not in b"{[":
             self._take(_scalar)
         while (depth or self._at == start) and self._at - start <= self._room:
-            if not (found := self._take(_to_bracket)):
+            found = self._take(_to_bracket)
+            if not found:
                 self._at = len(self._text)
                 break
             depth += 1 if found[1] else -1
@@ -152,7 +158,9 @@ class _Reader:
         return tensor
 
     def _with_shape(self, where: str) -> Tensor:
-        data, others, room = None, {}, self._room
+        data = None
+        others = {}
+        room = self._room
         for name in self._members(where):
             if name == "data" and self._text[self._at] != ord("{"):
                 data = self._nested(where)

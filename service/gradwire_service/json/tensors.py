@@ -30,8 +30,12 @@ def commas(body: Tensor) -> int:
 
 def read(where: str, text: memoryview, start: int) -> tuple[Tensor, int]:
     """The value of an object's member that begins at `start`, and where it ends."""
-    skeleton, values = bytearray(), bytearray()
-    at, depth, window, last = start, 0, FIRST_PIECE_BYTES, False
+    skeleton = bytearray()
+    values = bytearray()
+    at = start
+    depth = 0
+    window = FIRST_PIECE_BYTES
+    last = False
     while not last:
         piece, last = _piece(where, text, at, window)
         marks = piece.translate(None, _NUMBER_BYTES)
@@ -46,7 +50,9 @@ def read(where: str, text: memoryview, start: int) -> tuple[Tensor, int]:
             raise Unreadable(f"the brackets of {where} do not pair up, at byte {at + len(piece)} of the JSON")
         values += _numbers(where, b"[" * depth + piece + b"]" * after, rank, at - depth)
         skeleton += marks if last else marks + b","
-        at, depth, window = at + len(piece) + (not last), after, min(8 * window, _PIECE_BYTES)
+        at = at + len(piece) + (not last)
+        depth = after
+        window = min(8 * window, _PIECE_BYTES)
         if len(piece) > _PIECE_BYTES // 2:
             time.sleep(0)  # or the event loop would wait 5 ms for the GIL after each of its system calls
     shape = _shape(where, skeleton, rank)
@@ -74,7 +80,8 @@ def _piece(where: str, text: memoryview, at: int, window: int) -> tuple[bytes, b
                 raise _not_a_number(where, bytes(text[stop : stop + 64]), stop)
             return piece.rstrip().removesuffix(b","), True
         # Not at a comma that only space follows, since that may be the one before the next member.
-        if (cut := piece.rstrip().rfind(b",", 0, -1)) >= 0:
+        cut = piece.rstrip().rfind(b",", 0, -1)
+        if cut >= 0:
             return piece[:cut], False
         if window >= _PIECE_BYTES:
             raise Unreadable(f"{where} goes on for {window} bytes without a comma")

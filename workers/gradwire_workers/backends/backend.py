@@ -127,7 +127,8 @@ class Backend(ABC):
             for i, lengths in answers.items():
                 finite[i] = all(map(math.isfinite, lengths))
             for i, ok in zip(jobs, self._launch(jobs.values(), len(jobs)), strict=True):
-                finite[i], answers[i] = ok, None
+                finite[i] = ok
+                answers[i] = None
             answers = {i: answer for i, answer in answers.items() if finite[i]}
         return finite
 
@@ -156,7 +157,8 @@ class Backend(ABC):
 def accumulate_in_pieces(step: int, total: Array, value: Array, base: Array | None, factor: float) -> None:
     with np.errstate(all="ignore"):
         for start in range(0, total.size, step):
-            term, piece = value[start : start + step].astype(np.float64), total[start : start + step]
+            term = value[start : start + step].astype(np.float64)
+            piece = total[start : start + step]
             if base is not None:
                 term -= base[start : start + step]
             term *= factor

@@ -21,13 +21,15 @@ class Kernel:
 
     def __init__(self, function: Function, dtype: np.dtype, arrays: int, scalars: Sequence[str]) -> None:
         self._function = function
-        self._tiny, self._largest = float(np.finfo(dtype).tiny), float(np.finfo(dtype).max)
+        self._tiny = float(np.finfo(dtype).tiny)
+        self._largest = float(np.finfo(dtype).max)
         self.scalars = (*scalars, "limit")
         self.program = trace(self, dtype.name, arrays, self.scalars)
 
     def __call__(self, h: Any, *arrays: Value) -> tuple[dict[int, Value], Value]:
         """The new values of the arrays that change, and whether they are finite."""
-        stores, checks = {}, []
+        stores = {}
+        checks = []
         for index, (old, new) in enumerate(zip(arrays, self._function(h, *arrays), strict=True)):
             if new is not old:
                 size = abs(new)
@@ -67,10 +69,14 @@ def _wrapped(
 
 def first_kernel(update: Update) -> Kernel:
     """The rule's `update` inside its wrapper, which is all that an elementwise rule needs."""
-    rule, p, noisy = update.rule, update.parameter, update.noise is not None
+    rule = update.rule
+    p = update.parameter
+    noisy = update.noise is not None
     form = (rule.form, p.itemsize, update.clip_value is not None, update.scale is not None, noisy)
-    if (kernel := _by_form.get(form)) is None:
-        names, arrays = (*rule.scalar_names, "clip_value", "clip_scale"), 2 + noisy + len(update.state)
+    kernel = _by_form.get(form)
+    if kernel is None:
+        names = (*rule.scalar_names, "clip_value", "clip_scale")
+        arrays = 2 + noisy + len(update.state)
         kernel = _remember(form, Kernel(partial(_wrapped, rule, *form[2:]), p.dtype, arrays, names))
     return kernel
 
@@ -79,7 +85,8 @@ def first_jobs(updates: Iterable[Update]) -> Iterator[Job]:
     """Neighbours are mostly of one session, and then share their kernel and the very tuple of scalars."""
     last: Update | None = None
     for update in updates:
-        p, noise = update.parameter, update.noise
+        p = update.parameter
+        noise = update.noise
         alike = (
             last is not None
             and update.rule is last.rule
@@ -91,18 +98,18 @@ def first_jobs(updates: Iterable[Update]) -> Iterator[Job]:
         if not alike:
             kernel = first_kernel(update)
         if not (alike and last and update.scalars is last.scalars and update.limit == last.limit):
-            last, scalars = (
-                update,
-                (*update.scalars, update.clip_value or 0.0, update.scale or 0.0, update.limit),
-            )
+            last = update
+            scalars = (*update.scalars, update.clip_value or 0.0, update.scale or 0.0, update.limit)
         given = (p, update.gradient) if noise is None else (p, update.gradient, noise)
         yield kernel, given + update.state, scalars
 
 
 def later_job(update: Update, stage: Fused) -> Job:
-    rule, first = update.rule, stage.arrays[0]
+    rule = update.rule
+    first = stage.arrays[0]
     form = (rule.form, first.itemsize, stage.function.__qualname__, *stage.scalars)
-    if (kernel := _by_form.get(form)) is None:
+    kernel = _by_form.get(form)
+    if kernel is None:
         names = (*rule.scalar_names, *stage.scalars)
         kernel = _remember(form, Kernel(stage.function, first.dtype, len(stage.arrays), names))
     limit = update.limit if first is update.parameter else math.inf

@@ -51,7 +51,8 @@ class Symbol(NDArrayOperatorsMixin):
         return value if isinstance(value, Symbol) else self._record("constant", repr(float(value)))
 
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
-        name, operands = ufunc.__name__, [self._symbol(value) for value in inputs]
+        name = ufunc.__name__
+        operands = [self._symbol(value) for value in inputs]
         if method != "__call__" or options or name not in (*CONDITIONS, *_NUMBERS, *_DERIVED):
             raise TypeError(f"a rule cannot use numpy.{name} this way")
         if name in _DERIVED:

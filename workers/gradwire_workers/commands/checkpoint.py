@@ -118,7 +118,9 @@ def _checked(session: Session, request: Request[Any]) -> Session:
 
 def _filled(empty: Session, request: Request[Any]) -> Session:
     """A session that has no tensors, with the checkpoint's tensors and progress."""
-    file, given, state = request.fields, request.inputs["parameters"], request.inputs["state"]
+    file = request.fields
+    given = request.inputs["parameters"]
+    state = request.inputs["state"]
     dtypes = {name: tensor.dtype for name, tensor in given.items()}
     for name, dtype in file.dtypes.items():
         if dtypes.get(name, BY_NAME["bool"]) != FLOATS["F32"]:

@@ -45,7 +45,8 @@ def fit_shape(inputs: Inputs, field: str, name: str, shape: tuple[int, ...]) -> 
     if tensor.shape == shape:
         return
     if {tensor.shape, shape} == {(), (1,)} or (tensor.size == 0 == math.prod(shape)):
-        inputs[field][name], inputs.altered = tensor.reshape(shape), True
+        inputs[field][name] = tensor.reshape(shape)
+        inputs.altered = True
         return
     hint = ""
     if tensor.shape == shape[::-1]:

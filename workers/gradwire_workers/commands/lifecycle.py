@@ -29,7 +29,9 @@ def apply_if_exists(
     existing: Session | None, request: Request[Any], created: Decision, asked: Settings
 ) -> Decision:
     """`created`, which was made from `asked`, or whatever `if_exists` makes of it when the name is taken."""
-    choice, name, new = request.command.if_exists, quoted(request.command.session), created.session
+    choice = request.command.if_exists
+    name = quoted(request.command.session)
+    new = created.session
     if existing is None or choice == "replace":
         return created
     if choice == "error":
@@ -53,20 +55,23 @@ def create(existing: Session | None, request: Request[Settings]) -> Decision:
     created = Decision(begin(Policy(request.fields), request.now), status=201)
     if request.inputs["parameters"]:
         created.session = parameters.accept(created.session, request, add=True)
-        created.effects, created.history = [Assign("parameters")], {}
+        created.effects = [Assign("parameters")]
+        created.history = {}
     return apply_if_exists(existing, request, created, request.fields)
 
 
 def reconfigured(session: Session, policy: Policy) -> tuple[Session, list[str]]:
     """The session under another policy, and the tensors whose state no longer suits their rule."""
-    before, after = session.policy, replace(session, settings=policy.text)
+    before = session.policy
+    after = replace(session, settings=policy.text)
     if _watched(policy) != _watched(before):
         after = replace(after, schedule_memory={})
     grouped = policy.settings.groups or before.settings.groups
     refrozen = policy.settings.frozen != before.settings.frozen
     if grouped or refrozen or _kind(policy.rules[0]) != _kind(before.rules[0]):
         after = parameters.regroup(after, session.tensors)
-    old, new = [*map(_kind, before.rules)], [*map(_kind, policy.rules)]
+    old = [*map(_kind, before.rules)]
+    new = [*map(_kind, policy.rules)]
     return after, [
         n for n in session.progress if old[session.tensors[n].group] != new[after.tensors[n].group]
     ]

@@ -20,7 +20,9 @@ from gradwire_workers.session.state import Session, TensorInfo
 
 def declare(session: Session, request: Request[Any], dtypes: Mapping[str, DType]) -> Session:
     """The session with the named parameters of the request as new tensors."""
-    policy, limits, given = session.policy, request.command.limits, request.inputs["parameters"]
+    policy = session.policy
+    limits = request.command.limits
+    given = request.inputs["parameters"]
     if len(session.tensors) + len(dtypes) > limits.tensors:
         raise TooLarge(f"a session holds at most {limits.tensors} tensors (--max-tensors)")
     tensors = dict(session.tensors)
@@ -42,7 +44,8 @@ def declare(session: Session, request: Request[Any], dtypes: Mapping[str, DType]
 
 def regroup(session: Session, names: Collection[str]) -> Session:
     """The session with each of `names` in its group, whose rule must be able to take it."""
-    policy, tensors = session.policy, dict(session.tensors)
+    policy = session.policy
+    tensors = dict(session.tensors)
     if tensors:
         policy.require_matches(tensors)
     for name in names:
@@ -102,7 +105,8 @@ def set_parameters(session: Session, request: Request[requests.SetParameters]) -
 def read(session: Session, request: Request[requests.Read], fields: dict[str, Any]) -> Reply:
     if not session.tensors:
         raise Conflict("the session has no parameters yet; PUT them, or send them with the first step")
-    rows, names = request.inputs["rows"], request.fields.names
+    rows = request.inputs["rows"]
+    names = request.fields.names
     for name, given in rows.items():
         checks.row_indices(name, given, session.info("rows", name).shape)
     for name in names or ():
@@ -117,13 +121,17 @@ def reply_with(
     session: Session, request: Request[Any], fields: dict[str, Any], names: Collection[str], dtype: str | None
 ) -> Reply:
     """A reply with copies of the named parameters, or of those rows of them that the request names."""
-    stored, xp = request.arrays["parameters"], request.arrays.backend.xp
+    stored = request.arrays["parameters"]
+    xp = request.arrays.backend.xp
     parameters: dict[str, Array] = {}
     rows: dict[str, Array] = {}
-    dtypes, narrowed = {}, []
+    dtypes = {}
+    narrowed = []
     for name in names:
-        parameters[name], dtypes[name] = stored[name], session.tensors[name].dtype
-        if (indices := request.inputs.rows(name)) is not None:
+        parameters[name] = stored[name]
+        dtypes[name] = session.tensors[name].dtype
+        indices = request.inputs.rows(name)
+        if indices is not None:
             rows[name] = xp.asarray(indices)
             parameters[name] = stored[name].take(rows[name], axis=0)
         if dtype and is_float(dtypes[name]):

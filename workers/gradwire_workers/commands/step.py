@@ -24,7 +24,8 @@ _UNSTEPPED = Progress()
 
 
 def decide(session: Session, request: Request[requests.Step]) -> Decision:
-    fields, inputs = request.fields, request.inputs
+    fields = request.fields
+    inputs = request.inputs
     checks.require_same(session, fields.session_id)
     if not inputs["gradients"]:
         raise Invalid('gradients is empty; send at least one, as in {"gradients": {"w": [0.5, -1]}}')
@@ -56,7 +57,9 @@ def reply(session: Session, request: Request[requests.Step], fields: dict[str, A
 
 def plan(session: Session, inputs: Inputs, fields: requests.Step, staleness: int = 0) -> Decision:
     """The step that applies the gradients in `inputs`, whose names and shapes are right."""
-    policy, settings, k = session.policy, session.policy.settings, session.step
+    policy = session.policy
+    settings = session.policy.settings
+    k = session.step
     factor = policy.schedule.factor(k, session.schedule_memory) if policy.schedule else 1.0
     damping = (1 + staleness) ** -settings.staleness_exponent
     matchers = step_matchers(fields.groups, session.tensors)
@@ -76,7 +79,8 @@ def plan(session: Session, inputs: Inputs, fields: requests.Step, staleness: int
     default = rule_of(0, None)
     if not math.isfinite(default[1]):
         raise Invalid(f"the schedule makes the rate {default[1]} at step {k + 1}; change the schedule")
-    tensor_groups, progress = [], dict(session.progress)
+    tensor_groups = []
+    progress = dict(session.progress)
     for (group, extra, before), names in alike.items():
         rule, lr = default if (group, extra) == (0, None) else rule_of(group, extra)
         if not rule.elementwise and (sparse := inputs["rows"].keys() & names):
@@ -90,10 +94,8 @@ def plan(session: Session, inputs: Inputs, fields: requests.Step, staleness: int
     norm, scales = _clip(session, inputs, default[0].clip_eps)
     effect = Step(tensor_groups, settings.clip.value if settings.clip else None, scales)
     if noise := settings.noise:
-        effect.noise_sigma, effect.noise_seed = (
-            math.sqrt(noise.scale / (1 + k) ** noise.decay),
-            (noise.seed, k),
-        )
+        effect.noise_sigma = math.sqrt(noise.scale / (1 + k) ** noise.decay)
+        effect.noise_seed = (noise.seed, k)
     outcome = {"lr": default[1], "gradient_norm": norm}
     history: dict[str, Any] = {"step": k + 1, **outcome}
     if fields.metrics:
@@ -117,7 +119,8 @@ def observe(session: Session, metrics: dict[str, float | None]) -> Session:
 
 
 def _check_gradients(session: Session, inputs: Inputs) -> None:
-    gradients, rows = inputs["gradients"], inputs["rows"]
+    gradients = inputs["gradients"]
+    rows = inputs["rows"]
     if unused := rows.keys() - gradients.keys():
         raise Invalid(f"rows names {quoted(min(unused))}, which has no gradient")
     for name, gradient in gradients.items():
@@ -141,7 +144,9 @@ def _check_gradients(session: Session, inputs: Inputs) -> None:
 
 def _clip(session: Session, inputs: Inputs, eps: float) -> tuple[float, dict[str, float]]:
     """The norm of all the gradients as they came, and each one's factor under norm clipping."""
-    backend, given, clip = inputs.backend, inputs["gradients"], session.policy.settings.clip
+    backend = inputs.backend
+    given = inputs["gradients"]
+    clip = session.policy.settings.clip
     gradients = inputs.on_device("gradients", session)
     norms = checks.norms(backend, "gradients", given, gradients)
     total = _total(norms)

@@ -120,7 +120,8 @@ def decide(
     session: Session | None, command: Command, body: Tensor | None, arrays: Arrays
 ) -> tuple[Request[Any], Decision]:
     """All validation and policy of a write. It changes nothing, and raises if the write is refused."""
-    request, judge = read_request(command, body, arrays), VERBS[command.verb].decide
+    request = read_request(command, body, arrays)
+    judge = VERBS[command.verb].decide
     assert judge
     decision = judge(session, request)
     if session and _is_revised(session, decision.session):

@@ -25,7 +25,8 @@ class Inbox:
     def __init__(self, link: Link, engine: Engine) -> None:
         self.tasks = Tasks()
         self.open = True
-        self._link, self._engine = link, engine
+        self._link = link
+        self._engine = engine
         self._running: dict[str, LargeReply | None] = {}
         self._finished: OrderedDict[str, float] = OrderedDict()
 

@@ -31,18 +31,21 @@ class LargeReply:
 
     def __init__(self, body: Tensor) -> None:
         self._body = body
-        self._allowed, self._channel = 0, ""
+        self._allowed = 0
+        self._channel = ""
         self._unwanted = False
         self._pulled = asyncio.Event()
 
     def pull(self, mail: mailbox.Pull) -> None:
-        self._allowed, self._channel = max(self._allowed, mail.end), mail.channel
+        self._allowed = max(self._allowed, mail.end)
+        self._channel = mail.channel
         self._unwanted = not mail.channel
         self._pulled.set()
 
     async def send(self, link: Link, receiver: str, answer: mailbox.Answer) -> None:
         """Announces the body with `answer`, then publishes it and its checksum, unless nobody asks for it."""
-        prefix, checksum = keys.process(receiver), xxhash.xxh3_64()
+        prefix = keys.process(receiver)
+        checksum = xxhash.xxh3_64()
         for start in range(0, self._body.size, CHUNK_BYTES):
             give_up = time.monotonic() + _SILENCE_S
             while self._unwanted or start >= self._allowed:
@@ -76,12 +79,11 @@ async def receive(
 async def _collect(
     link: Link, receiver: str, sender: str, answer: mailbox.Answer, alive: Callable[[], bool]
 ) -> Tensor:
-    body, checksum, prefix = (
-        buffers.allocate(answer.large_body_bytes),
-        xxhash.xxh3_64(),
-        keys.process(receiver),
-    )
-    filled = allowed = 0
+    body = buffers.allocate(answer.large_body_bytes)
+    checksum = xxhash.xxh3_64()
+    prefix = keys.process(receiver)
+    filled = 0
+    allowed = 0
 
     async def pull() -> None:
         await mailbox.send(link, sender, mailbox.Pull(answer.attempt, subscription.channel, allowed))

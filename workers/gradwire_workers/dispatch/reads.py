@@ -39,7 +39,9 @@ class _Watch:
 
 class Reads:
     def __init__(self, link: Link, dispatcher: Dispatcher, tasks: Tasks) -> None:
-        self._link, self._dispatcher, self._tasks = link, dispatcher, tasks
+        self._link = link
+        self._dispatcher = dispatcher
+        self._tasks = tasks
         self._queues: weakref.WeakValueDictionary[_Key, Batcher[None, Reply]] = weakref.WeakValueDictionary()
         self._latest: weakref.WeakValueDictionary[_Key, Reply] = weakref.WeakValueDictionary()
         self._watches: dict[str, _Watch] = {}
@@ -70,7 +72,8 @@ class Reads:
 
     def notify_write(self, name: str, version: int | None) -> None:
         """Spares the waiters a polling interval after a write through this process that may concern them."""
-        if (watch := self._watches.get(name)) and any(seen and seen[1] != version for seen in watch.waiters):
+        watch = self._watches.get(name)
+        if watch and any(seen and seen[1] != version for seen in watch.waiters):
             watch.look_now.set()
 
     def end_waits(self) -> None:

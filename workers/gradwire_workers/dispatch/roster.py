@@ -50,9 +50,11 @@ class Roster:
         self.draining = False
         self.alone = False  # this process's worker is the only one
         self.workers: dict[str, dict[str, Any]] = {}
-        self._link, self._id = link, process_id
+        self._link = link
+        self._id = process_id
         self._placed: Counter[str] = Counter()
-        self._heard_at = self._lenient_until = 0.0
+        self._heard_at = 0.0
+        self._lenient_until = 0.0
 
     async def beat(self, is_last: bool = False) -> None:
         """A worker's last beat is an empty one, so that nobody mistakes its going for a lost heartbeat."""
@@ -73,7 +75,8 @@ class Roster:
             if now < self._lenient_until or age_s < DEAD_S:
                 heard.setdefault(worker, {**figures, "heartbeat_age_s": age_s})
         self.workers = {worker: heard[worker] for worker in sorted(heard) if heard[worker]}
-        self.alone, self._heard_at = self.workers.keys() == {self._id}, now
+        self.alone = self.workers.keys() == {self._id}
+        self._heard_at = now
         self._placed.clear()
 
     async def choices(self, needed_bytes: int) -> list[str]:

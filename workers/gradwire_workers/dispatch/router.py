@@ -57,15 +57,21 @@ _CANCEL_TICKET = Script(
 
 class Router:
     def __init__(self, link: Link, process_id: str, roster: Roster, tasks: Tasks) -> None:
-        self._link, self._id, self._roster, self._tasks = link, process_id, roster, tasks
+        self._link = link
+        self._id = process_id
+        self._roster = roster
+        self._tasks = tasks
         self._waiting: dict[str, asyncio.Future[Answer]] = {}
         self._own: set[str] = set()
         self._own_until = 0.0
 
     async def submit(self, command: Command, payload: Payload | None = None) -> Reply:
-        if (now := time.monotonic()) > self._own_until:
-            self._own, self._own_until = set(), now + _TRUST_OWNER_S
-        roster, name = self._roster, command.session
+        now = time.monotonic()
+        if now > self._own_until:
+            self._own = set()
+            self._own_until = now + _TRUST_OWNER_S
+        roster = self._roster
+        name = command.session
         try:
             if roster.engine and (roster.alone or name in self._own):
                 try:
@@ -90,7 +96,9 @@ class Router:
             future.set_result(answer)
 
     async def _dispatch(self, command: Command, payload: Payload | None, give_up: float) -> Reply:
-        ticket, attempts, needed_bytes = secrets.token_hex(8) if verbs.writes(command) else "", 0, 0
+        ticket = secrets.token_hex(8) if verbs.writes(command) else ""
+        attempts = 0
+        needed_bytes = 0
         lost_replies = 0
         while time.monotonic() < give_up:
             attempts += 1
@@ -100,14 +108,16 @@ class Router:
                 # However long it is delayed, a write is for the session that had the name when it came.
                 command = order.command = msgspec.structs.replace(command, session_id=session_id)
             try:
-                if (engine := self._roster.engine) and owner == self._id:
+                engine = self._roster.engine
+                if engine and owner == self._id:
                     self._own.add(command.session)
                     return await engine.submit(command, payload)
                 return await self._remotely(owner, order, payload, give_up)
             except Withdrawn:
                 await asyncio.sleep(min(0.01 * attempts, RESEND_S))
             except large_replies.ReplyLost:
-                if (lost_replies := lost_replies + 1) == _MOST_LOST_REPLIES:
+                lost_replies = lost_replies + 1
+                if lost_replies == _MOST_LOST_REPLIES:
                     raise
             except Unstaged:
                 # A failover lost the chunks, or a snapshot freed them after an attempt that did commit.
@@ -142,7 +152,8 @@ class Router:
 
     async def _remotely(self, owner: str, order: Order, payload: Payload | None, give_up: float) -> Reply:
         waiting = self._waiting[order.attempt] = asyncio.get_running_loop().create_future()
-        answer, sent = None, 0
+        answer = None
+        sent = 0
         try:
             order.blob = await payload.stage() if payload else None
             while not waiting.done():

@@ -28,7 +28,8 @@ class SharedLaunchFailed(Exception):
 
 class Compute:
     def __init__(self, backend: Backend, turns: Turns) -> None:
-        self.backend, self._turns = backend, turns
+        self.backend = backend
+        self._turns = turns
         self.counts: Counter[str] = Counter()
         # Apart, so that a small session's replay never queues behind large updates.
         self._heavy, self._light = (ThreadPoolExecutor(4, f"gradwire-{kind}") for kind in ("heavy", "light"))

@@ -76,7 +76,8 @@ class Engine:
 
     def describe(self) -> dict[str, Any]:
         """What a heartbeat says of this worker."""
-        cache, counts = self._cache, self._compute.counts
+        cache = self._cache
+        counts = self._compute.counts
         return {
             "device": self._compute.backend.name,
             "memory_bytes": cache.capacity_bytes,
@@ -91,10 +92,12 @@ class Engine:
     async def drop_outdated(self) -> None:
         """Frees some of the sessions that were deleted or written through another worker."""
         self._unswept = self._unswept or list(self._cache.residents)
-        names, self._unswept = self._unswept[:_SWEEP], self._unswept[_SWEEP:]
+        names = self._unswept[:_SWEEP]
+        self._unswept = self._unswept[_SWEEP:]
 
         async def look(name: str) -> None:
-            if (resident := self._cache.residents.get(name)) and not self._turns.busy(name):
+            resident = self._cache.residents.get(name)
+            if resident and not self._turns.busy(name):
                 ours = resident.head
                 try:
                     _, head = await journal.identify(self._link, name)
@@ -115,7 +118,8 @@ class Engine:
         self._compute.close()
 
     async def _serve(self, command: Command, payload: Payload | None, ticket: Ticket | None) -> Reply:
-        name, verb = command.session, verbs.VERBS[command.verb]
+        name = command.session
+        verb = verbs.VERBS[command.verb]
         if command.verb == "delete":
             return await self._delete(command, ticket)
         resident = self._cache.get(name)
@@ -144,7 +148,8 @@ class Engine:
             raise
 
     async def _load(self, command: Command) -> Resident | None:
-        name, with_arrays = command.session, verbs.VERBS[command.verb].needs_arrays
+        name = command.session
+        with_arrays = verbs.VERBS[command.verb].needs_arrays
         try:
             resident = await loader.load(self._link, self._compute, self._cache, name, with_arrays)
         except Damaged:
@@ -160,7 +165,8 @@ class Engine:
     async def _write(
         self, resident: Resident, command: Command, payload: Payload | None, ticket: Ticket | None
     ) -> Reply:
-        name, digest = command.session, _digest(command, payload)
+        name = command.session
+        digest = _digest(command, payload)
         receipt = resident.receipts.get(command.key)
         if receipt and command.sequence <= receipt.sequence:
             return await self._repeat(resident, command, payload, receipt, digest)

@@ -41,8 +41,12 @@ class Resident:
 
     def advance(self, session: Session, write: Write, footprint: int, log_bytes: int) -> None:
         """Takes note of a committed write."""
-        self.session, self.head, self.position = session, write.head, write.position
-        self.footprint, self.log_bytes, self.dirty = footprint, self.log_bytes + log_bytes, False
+        self.session = session
+        self.head = write.head
+        self.position = write.position
+        self.footprint = footprint
+        self.log_bytes = self.log_bytes + log_bytes
+        self.dirty = False
         self.receipts.update(write.inherited)
         for key in write.forget:
             del self.receipts[key]

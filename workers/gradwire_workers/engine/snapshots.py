@@ -22,7 +22,10 @@ _LARGE_BYTES = 16 << 20
 
 class Snapshots:
     def __init__(self, link: Link, compute: Compute, cache: Cache, turns: Turns) -> None:
-        self._link, self._compute, self._cache, self._turns = link, compute, cache, turns
+        self._link = link
+        self._compute = compute
+        self._cache = cache
+        self._turns = turns
         self.tasks = Tasks()
         # Each copy doubles its session's memory until it is staged.
         self._copies = {True: asyncio.Semaphore(2), False: asyncio.Semaphore(32)}

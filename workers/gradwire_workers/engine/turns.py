@@ -37,7 +37,8 @@ class Turns:
     def release(self, name: str) -> None:
         queue = self._queues[name]
         while queue:
-            if not (turn := queue.popleft()).cancelled():
+            turn = queue.popleft()
+            if not turn.cancelled():
                 turn.set_result(None)
                 return
         del self._queues[name]

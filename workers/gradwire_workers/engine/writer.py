@@ -30,7 +30,10 @@ _SPARE_REDIS_BYTES = 2 << 20
 
 class Writer:
     def __init__(self, link: Link, compute: Compute, cache: Cache, snapshots: Snapshots, owner: str) -> None:
-        self._link, self._compute, self._cache, self._snapshots = link, compute, cache, snapshots
+        self._link = link
+        self._compute = compute
+        self._cache = cache
+        self._snapshots = snapshots
         self._owner = owner
         self.seconds = dict.fromkeys(("decide", "update", "commit"), 0.0)
 
@@ -43,7 +46,9 @@ class Writer:
         ticket: journal.Ticket | None,
     ) -> Reply:
         """The caller holds the session's turn, and drops the session if this leaves it dirty."""
-        name, compute, started = command.session, self._compute, time.perf_counter()
+        name = command.session
+        compute = self._compute
+        started = time.perf_counter()
         body = payload.data if payload else None
         size = 0 if body is None else body.size
         arrays = old.arrays if old else Arrays(compute.backend)
@@ -79,7 +84,8 @@ class Writer:
 
         own = None if logged is None else Payload(self._link, name, logged)
         write = self._record(resident, request, decision, entry, digest)
-        write.base, write.ticket = old.head if old else "", ticket
+        write.base = old.head if old else ""
+        write.ticket = ticket
         write.payload = (own or payload) if entry.effects else None
         if old and fresh:
             write.inherited = old.lasting_receipts()
@@ -108,7 +114,8 @@ class Writer:
         if resident.must_wait_for_snapshot(size):
             await self._snapshot_now(name, resident)
         # Without room for a snapshot the log could never shrink, so a write must leave that much.
-        prefix, keep = keys.session(name), footprint + _SPARE_REDIS_BYTES
+        prefix = keys.session(name)
+        keep = footprint + _SPARE_REDIS_BYTES
         if await self._link.has_room(prefix, size + 1024, keep):
             return
         if resident.log_bytes > footprint or resident.installing:
@@ -127,7 +134,9 @@ class Writer:
     def _record(
         self, resident: Resident, request: Request[Any], decision: Decision, entry: Entry, digest: int
     ) -> journal.Write:
-        command, session, now = request.command, decision.session, request.now
+        command = request.command
+        session = decision.session
+        now = request.now
         outcome = {**decision.outcome, "applied_version": session.version}
         history = decision.history
         fields = {"version": session.version if session.tensors else -1, "step": session.step, "updated": now}
@@ -150,7 +159,8 @@ class Writer:
         own: Payload | None,
         replaced: Resident | None,
     ) -> None:
-        link, fresh = self._link, write.position == 1
+        link = self._link
+        fresh = write.position == 1
         try:
             if own:
                 await own.complete()
@@ -177,10 +187,13 @@ def _entry_and_reply(
     before: Session, request: Request[Any], decision: Decision, pending: Pending
 ) -> tuple[Entry, Tensor | None, Reply]:
     """The entry for a write that has been applied, its body if that is not the request's, and the reply."""
-    inputs, effects = decision.derived or request.inputs, decision.effects
-    field, logged = VERBS[request.command.verb].untagged, None
+    inputs = decision.derived or request.inputs
+    effects = decision.effects
+    field = VERBS[request.command.verb].untagged
+    logged = None
     if not reproducible(effects):
-        (effects, logged), field = results(effects, request.arrays, inputs, pending), "parameters"
+        (effects, logged) = results(effects, request.arrays, inputs, pending)
+        field = "parameters"
     elif effects and (decision.derived or inputs.altered):
         logged = inputs.pack()
     # Before the commit, because a reply that cannot be made must refuse the write.

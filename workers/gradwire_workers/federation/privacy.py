@@ -22,7 +22,8 @@ def normal(count: int) -> Tensor:
     """
     bits = np.frombuffer(os.urandom(16 * -(-count // 2)), np.uint64).reshape(2, -1)
     uniform = (bits + 0.5) * 2.0**-64
-    radius, angle = np.sqrt(-2 * np.log(uniform[0])), 2 * np.pi * uniform[1]
+    radius = np.sqrt(-2 * np.log(uniform[0]))
+    angle = 2 * np.pi * uniform[1]
     return np.concatenate([radius * np.cos(angle), radius * np.sin(angle)])[:count]
 
 
@@ -34,7 +35,8 @@ def spend(spent: Spent, privacy: Privacy | None) -> dict[str, int]:
 def describe(spent: Spent, privacy: Privacy) -> dict[str, Any]:
     """The status's `privacy`. It assumes that a client took part in every round."""
     unnoised = sum(rounds for multiplier, rounds in spent.items() if not float(multiplier))
-    epsilon, note = None, "rounds were released with little or no noise, so nothing bounds epsilon"
+    epsilon = None
+    note = "rounds were released with little or no noise, so nothing bounds epsilon"
     if not spent:
         epsilon = 0.0
     elif not unnoised:

@@ -38,7 +38,8 @@ class Term:
 
     def norm(self) -> float:
         """In pieces of one size on every backend, so that each gives the same bits."""
-        step, size = 1 << 18, self.value.size
+        step = 1 << 18
+        size = self.value.size
         with np.errstate(all="ignore"):
             squares = (
                 self.backend.sum_squares([self(slice(start, min(start + step, size)))])[0]

@@ -31,7 +31,8 @@ async def connect(url: str, durability: Durability, replicas: int | None = None)
 async def _choose_replicas(
     link: Link, durability: Durability, chosen: int | None, attached: list[int]
 ) -> None:
-    where, fewest = f"Redis at {link.address.shown}", min(attached)
+    where = f"Redis at {link.address.shown}"
+    fewest = min(attached)
     if durability == "memory" and chosen:
         raise Invalid(
             "--durability memory waits for no replica; leave out --replicas, or choose another level"
@@ -73,7 +74,8 @@ async def _check_masters(link: Link, durability: Durability) -> list[int]:
 async def _check(node: Node, link: Link, durability: Durability) -> int:
     """Returns the number of replicas that the server has."""
     await node.ask("DBSIZE")  # refused until the data is loaded
-    info, where = await node.info("server", "memory", "replication"), f"Redis at {link.address.shown}"
+    info = await node.info("server", "memory", "replication")
+    where = f"Redis at {link.address.shown}"
     if int(info["redis_version"].split(".")[0]) < 7:
         raise Invalid(f"{where} is version {info['redis_version']}; gradwire needs 7.0 or later")
     if info["role"] != "master":

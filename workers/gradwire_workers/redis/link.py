@@ -104,7 +104,10 @@ class Link:
             await node.close()
 
     async def _retry(self, prefix: str, attempt: Callable[[Node], Awaitable[list[T]]]) -> list[T]:
-        give_up, pause_s, in_doubt, node = time.monotonic() + _PATIENCE_S, 0.005, False, None
+        give_up = time.monotonic() + _PATIENCE_S
+        pause_s = 0.005
+        in_doubt = False
+        node = None
         while True:
             try:
                 node = await self._master(prefix)
@@ -123,7 +126,8 @@ class Link:
                     await self._ignoring_failure(node.load_scripts())
                 else:
                     # ASK is not followed: a session waits out the migration of its slot, then finds it moved.
-                    self._stale = in_doubt = True
+                    self._stale = True
+                    in_doubt = True
                     self.resend_count += 1
                     await asyncio.sleep(pause_s)
                     pause_s = min(2 * pause_s, 0.25)
@@ -172,7 +176,8 @@ class Link:
                     task.cancel()
                 await asyncio.gather(*asked, return_exceptions=True)
             self._first_slots = [first for first, _ in layout]
-            self._masters, self._stale = [node for _, node in layout], False
+            self._masters = [node for _, node in layout]
+            self._stale = False
 
     async def _ask(self, source: Node) -> list[tuple[int, Node]]:
         if master := self.address.master:

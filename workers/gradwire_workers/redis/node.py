@@ -44,7 +44,8 @@ class Subscription(NamedTuple):
 
     async def receive(self, timeout_s: float) -> bytes | None:
         """The next message, or None if the time passes first."""
-        if not (messages := await self.wire.receive(1, timeout_s)):
+        messages = await self.wire.receive(1, timeout_s)
+        if not messages:
             return None
         match messages:
             case [[b"smessage", _, bytes(message)]]:
@@ -56,7 +57,8 @@ class Node:
     """Nothing here retries: `Link` does, since the right server may be another one by then."""
 
     def __init__(self, endpoint: Endpoint, options: dict[str, Any]) -> None:
-        self.replicas, self._quorum = 0, Quorum()
+        self.replicas = 0
+        self._quorum = Quorum()
         self.replication_id = ""  # its replication id, when it was last seen as a master
         self._options = {**options, **({"host": endpoint[0], "port": endpoint[1]} if endpoint[0] else {})}
         self._kind: type[AbstractConnection] = self._options.pop("connection_class", Connection)
@@ -68,7 +70,8 @@ class Node:
         # Two queues, so that heartbeats and mail never wait for replicas.
         self.durable = Batcher(partial(self._pipeline, durable=True), most=256)
         self.plain = Batcher(partial(self._pipeline, durable=False))
-        self._free_bytes, self._free_at = 0.0, 0.0
+        self._free_bytes = 0.0
+        self._free_at = 0.0
 
     async def execute(self, calls: Sequence[Call], timeout_s: float = _TIMEOUT_S) -> list[Any]:
         """The replies to calls made in one pipeline. A refused call's reply is its exception."""
@@ -131,7 +134,8 @@ class Node:
         return self._free_bytes >= keep_bytes
 
     def require(self, quorum: Quorum) -> None:
-        self._quorum, self.replicas = quorum, quorum.full
+        self._quorum = quorum
+        self.replicas = quorum.full
 
     async def recount(self) -> None:
         """Sets how many replicas to wait for, by what has become of this server."""
@@ -141,20 +145,20 @@ class Node:
         if replication["role"] != "master":
             return
         # Only a promotion makes another server's history this one's past. A restart must lower nothing.
-        replication_id, past = replication["master_replid"], replication["master_replid2"]
+        replication_id = replication["master_replid"]
+        past = replication["master_replid2"]
         if self.replication_id not in (replication_id, past) and past.strip("0"):
             self.replicas = self._quorum.promoted
         online = sum("state=online" in value for value in replication.values())
-        self.replication_id, self.replicas = (
-            replication_id,
-            max(self.replicas, min(online, self._quorum.full)),
-        )
+        self.replication_id = replication_id
+        self.replicas = max(self.replicas, min(online, self._quorum.full))
 
     async def close(self) -> None:
         """Closes the idle connections now, and those in use once they have their replies."""
         self._closings += 1
         idle = self._idle + [each.wire for spare in self._subscriptions.values() for each in spare]
-        self._idle, self._subscriptions = [], {}
+        self._idle = []
+        self._subscriptions = {}
         for wire in idle:
             await wire.close()
 
@@ -201,6 +205,7 @@ class Node:
 
 async def _exchange(wire: Wire, calls: Sequence[Call], timeout_s: float) -> list[Any]:
     wire.send(calls)
-    if (replies := await wire.receive(len(calls), timeout_s)) is None:
+    replies = await wire.receive(len(calls), timeout_s)
+    if replies is None:
         raise TimeoutError
     return replies

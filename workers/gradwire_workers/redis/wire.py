@@ -38,7 +38,8 @@ class Wire(asyncio.Protocol):
             raise
         wire = cls(connection)
         # Unlike TCP's, a Unix socket's buffer does not grow, and Redis would get a chunk in five instalments.
-        if (own := wire._transport.get_extra_info("socket")).family == socket.AF_UNIX:
+        own = wire._transport.get_extra_info("socket")
+        if own.family == socket.AF_UNIX:
             own.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER_BYTES)
         return wire
 
@@ -58,7 +59,8 @@ class Wire(asyncio.Protocol):
         """The next replies, or None if the time passes first. A refused call's reply is its exception."""
         if len(self._replies) < count and not self._failure:
             loop = asyncio.get_running_loop()
-            self._wanted, self._waiter = count, loop.create_future()
+            self._wanted = count
+            self._waiter = loop.create_future()
             timer = loop.call_later(timeout_s, self._wake)
             try:
                 await self._waiter

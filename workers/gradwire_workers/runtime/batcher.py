@@ -12,7 +12,8 @@ class Batcher(Generic[T, R]):
     """Hands `run` whatever was submitted while it was last busy, up to `most` items."""
 
     def __init__(self, run: Callable[[list[T]], Awaitable[Sequence[R]]], most: int = 1024) -> None:
-        self._run, self._most = run, most
+        self._run = run
+        self._most = most
         self._waiting: list[tuple[T, asyncio.Future[R]]] = []
         self._task: asyncio.Task[None] | None = None
 
@@ -27,7 +28,8 @@ class Batcher(Generic[T, R]):
     async def _drain(self) -> None:
         try:
             while self._waiting:
-                batch, self._waiting = self._waiting[: self._most], self._waiting[self._most :]
+                batch = self._waiting[: self._most]
+                self._waiting = self._waiting[self._most :]
                 await self._run_batch(batch)
         finally:
             self._task = None

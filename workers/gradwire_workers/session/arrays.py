@@ -102,7 +102,8 @@ class Inputs:
         return self._rows.get(name)
 
     def _dtypes(self, field: str, session: Session) -> list[DType]:
-        given, infos = self[field], session.tensors
+        given = self[field]
+        infos = session.tensors
         if field == "state":
             return [infos[name.partition("/")[2]].master for name in given]
         if field in _KEPT_AS_THEY_ARE:

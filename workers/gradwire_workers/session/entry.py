@@ -32,7 +32,8 @@ class Entry(msgspec.Struct, omit_defaults=True):
     def between(cls, old: Session, new: Session, effects: list[Effect], field: str = "parameters") -> "Entry":
         entry = cls({}, {}, effects, field)
         for name in _TYPES:
-            before, after = getattr(old, name), getattr(new, name)
+            before = getattr(old, name)
+            after = getattr(new, name)
             if after is before:
                 continue
             if isinstance(after, dict) and before.keys() <= after.keys():

@@ -58,7 +58,9 @@ class Policy:
         if "name" not in settings.optimizer and not settings.federation:
             raise Invalid('optimizer.name is required, as in {"optimizer": {"name": "adam"}}')
         base = resolve({"name": "fedavg", **settings.optimizer})
-        self.rules, self._inherits, self._groups = [base], [True], []
+        self.rules = [base]
+        self._inherits = [True]
+        self._groups = []
         for index, group in enumerate(settings.groups or ()):
             rule, inherits = _derive(base, group.optimizer, f"groups.{index}.optimizer")
             # A group keeps only its differences, so that it follows later changes to the rest.
@@ -113,7 +115,8 @@ class Policy:
             given["defaulted"] = [name for name in self.settings.defaulted if name not in chosen]
         if self.settings.federation and changes.federation:
             given["federation"] = self.settings.federation.merged(changes.federation, self.settings.defaulted)
-        base, overrides = self.rules[0], changes.optimizer
+        base = self.rules[0]
+        overrides = changes.optimizer
         rule = (
             _derive(base, overrides, "optimizer")[0] if new_rule else _override(base, overrides, "optimizer")
         )

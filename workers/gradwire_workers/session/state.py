@@ -117,7 +117,8 @@ class Session(msgspec.Struct, frozen=True):
 
     def footprint(self) -> int:
         """The bytes that a worker needs for this session, once all its state exists."""
-        rules, total = self.policy.rules, 0
+        rules = self.policy.rules
+        total = 0
         for name, info in self.tensors.items():
             has_state = info.optimized or name in self.progress
             slots = rules[info.group].slots(info.shape) if has_state else {}

@@ -16,14 +16,16 @@ def of(
     session: Session, arrays: Arrays, inputs: Inputs, block_size: int, names: Collection[str]
 ) -> Iterator[tuple[str, Term]]:
     """The delta of each of `names` that is optimized, and the value of each that is a buffer."""
-    wanted, scales = set(names), inputs.on_device("scales", session)
+    wanted = set(names)
+    scales = inputs.on_device("scales", session)
     for field in FIELDS:
         for name, value in inputs.on_device(field, session).items():
             if name not in wanted:
                 continue
             term = Term(arrays.backend, value.reshape(-1), sign=-1.0 if field == "gradients" else 1.0)
             if name in scales:
-                term.scales, term.block_size = scales[name], block_size
+                term.scales = scales[name]
+                term.block_size = block_size
             if field == "parameters" and not session.tensors[name].buffer:
                 _compare(term, arrays, name, inputs[field][name].dtype, session.tensors[name].dtype)
             yield name, term

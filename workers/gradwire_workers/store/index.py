@@ -46,7 +46,8 @@ async def sweep(link: Link) -> None:
 async def page(link: Link, after: str, search: str, limit: int) -> tuple[list[dict[str, Any]], str | None]:
     """Up to `limit` sessions whose names follow `after` and hold `search`, and the next page's cursor."""
     found: list[dict[str, Any]] = []
-    start, wanted = f"({after}\1".encode(), search.casefold()
+    start = f"({after}\1".encode()
+    wanted = search.casefold()
     while len(found) <= limit:
         count = _SCAN if search else limit + 1
         (members,) = await link.send(

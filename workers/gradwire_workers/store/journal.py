@@ -81,7 +81,9 @@ def damaged(name: str, what: object) -> Damaged:
 
 async def load(link: Link, name: str) -> Stored | None:
     prefix = keys.session(name)
-    head_key, log_key, receipts_key = prefix + keys.HEAD, prefix + keys.LOG, prefix + keys.RECEIPTS
+    head_key = prefix + keys.HEAD
+    log_key = prefix + keys.LOG
+    receipts_key = prefix + keys.RECEIPTS
     # A full Redis refuses MULTI, and a script would copy the log; so read, then look whether it moved.
     flat, log, receipts, again = await link.send_durably(
         prefix,
@@ -136,13 +138,15 @@ async def confirm(link: Link, name: str, head: str) -> None:
 
 
 async def commit(link: Link, name: str, write: Write) -> None:
-    prefix, payload = keys.session(name), write.payload
+    prefix = keys.session(name)
+    payload = write.payload
     # Every write records the format, so that an older release refuses a session that this one has changed.
     fields = write.fields | {"format": FORMAT}
     if write.position == 1:
         fields["trimmed"] = 0
     header = _header(write.head, write.position, payload, write.ticket)
-    header["base"], header["fields"] = write.base, [part for item in fields.items() for part in item]
+    header["base"] = write.base
+    header["fields"] = [part for item in fields.items() for part in item]
     if write.key:
         header["key"] = write.key
     if write.forget:
@@ -195,7 +199,8 @@ def _header(
 ) -> dict[str, Any]:
     header: dict[str, Any] = {"head": head, "position": position, "chunks": 0}
     if payload:
-        header["blob"], header["chunks"] = payload.blob.id, payload.blob.chunks
+        header["blob"] = payload.blob.id
+        header["chunks"] = payload.blob.chunks
     if ticket:
         header["ticket"], header["attempt"] = ticket
     return header

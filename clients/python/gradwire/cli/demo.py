@@ -18,7 +18,9 @@ from gradwire.errors import NotFound
 
 T = TypeVar("T")
 
-_STEPS, _ROUNDS, _LOCAL_STEPS = 300, 20, 20
+_STEPS = 300
+_ROUNDS = 20
+_LOCAL_STEPS = 20
 _RACE: dict[str, dict[str, Any]] = {
     "adagrad": {"optimizer": {"name": "adagrad", "lr": 0.1}},
     "adam": {"optimizer": {"name": "adam", "lr": 0.06}, "schedule": {"name": "cosine", "steps": 400}},
@@ -34,7 +36,8 @@ _CLIENTS = {"east": 0.1, "north": 0.2, "south": 0.35, "west": 0.5, _STRAGGLER: 0
 
 async def run(url: str | None, seconds: float) -> None:
     rng = np.random.default_rng(0)
-    model, data = first_model(rng), Spirals.draw(600, rng)
+    model = first_model(rng)
+    data = Spirals.draw(600, rng)
     round_s = max(seconds / _ROUNDS, 0.05)
     federation = {"cohort": list(_CLIENTS), "min_clients": len(_CLIENTS) - 1, "deadline_s": round_s}
     async with AsyncClient(url) as client:
@@ -76,7 +79,8 @@ async def _unused_prefix(client: AsyncClient) -> str:
 
 
 async def _race(session: AsyncSession, data: Spirals, seconds: float) -> None:
-    model, start = await session.parameters(), time.monotonic()
+    model = await session.parameters()
+    start = time.monotonic()
     for step in range(1, _STEPS + 1):
         metrics, gradients = data.evaluate(model)
         model = await session.step(gradients, metrics=metrics)

@@ -81,7 +81,8 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
     columns = []
     for heading, *values in zip(headings, *rows, strict=True):
         cells = [printable(shown(value)) for value in (heading, *values)]
-        width, numeric = max(map(cell_len, cells)), any(isinstance(v, int | float) for v in values)
+        width = max(map(cell_len, cells))
+        numeric = any(isinstance(v, int | float) for v in values)
         pads = [" " * (width - cell_len(cell)) for cell in cells]
         columns.append([p + c if numeric else c + p for c, p in zip(cells, pads, strict=True)])
     head, *lines = (_GAP.join(cells).rstrip() for cells in zip(*columns, strict=True))
@@ -102,7 +103,8 @@ def _bar(label: str, *columns: progress.ProgressColumn) -> Iterator[_Report]:
 
 def transfer(label: str) -> AbstractContextManager[_Report]:
     """Gives the SDK's `progress` callback. The bar shows only on a terminal."""
-    speed, left = progress.TransferSpeedColumn(), progress.TimeRemainingColumn()
+    speed = progress.TransferSpeedColumn()
+    left = progress.TimeRemainingColumn()
     return _bar(label, progress.DownloadColumn(binary_units=True), speed, left)
 
 

@@ -7,7 +7,8 @@ import numpy as np
 
 from gradwire.dtypes import Tensor
 
-_CLASSES, _HIDDEN = 3, 48
+_CLASSES = 3
+_HIDDEN = 48
 
 
 @dataclass(frozen=True)
@@ -18,7 +19,8 @@ class Spirals:
     @classmethod
     def draw(cls, count: int, rng: np.random.Generator, shares: Tensor | None = None) -> "Spirals":
         """`shares` are the classes' probabilities."""
-        labels, radius = rng.choice(_CLASSES, count, p=shares), rng.uniform(0.1, 1, count)
+        labels = rng.choice(_CLASSES, count, p=shares)
+        radius = rng.uniform(0.1, 1, count)
         angle = 2 * np.pi * labels / _CLASSES + 6 * radius + rng.normal(0, 0.15, count)
         return cls(2 * radius[:, None] * np.stack([np.cos(angle), np.sin(angle)], axis=1), labels)
 

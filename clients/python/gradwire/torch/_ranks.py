@@ -108,7 +108,8 @@ class Ranks(Alone):
             values = values.coalesce() if sparse else values.to_dense()
         dist.all_reduce(values, group=self._group)
         if sparse:
-            gradients.rows[name], values = to_array(values._indices()[0]), values._values()
+            gradients.rows[name] = to_array(values._indices()[0])
+            values = values._values()
         gradients.values[name] = to_array(values)
 
 

@@ -64,7 +64,8 @@ def _group(names: Iterable[str], values: Mapping[str, Any]) -> Group:
 
 def stored_groups(settings: Mapping[str, Any], names: Iterable[str]) -> list[Group]:
     """`names` in the groups that a session's `settings` put them in, with every value spelled out."""
-    rest, found = list(names), []
+    rest = list(names)
+    found = []
     for group in settings["groups"] or ():
         own = set(group["match"])
         own.update(*(fnmatch.filter(rest, pattern) for pattern in own if glob.has_magic(pattern)))
@@ -79,8 +80,10 @@ class Hyperparameters:
     def __init__(
         self, kind: type[optim.Optimizer], optimizer: optim.Optimizer, names: Sequence[Sequence[str]]
     ) -> None:
-        self._rule, self._names = {"name": kind.__name__.lower(), "preset": "torch"}, names
-        keys, self._fixed = inspect.signature(kind).parameters.keys() - _NOT_ARITHMETIC, {}
+        self._rule = {"name": kind.__name__.lower(), "preset": "torch"}
+        self._names = names
+        keys = inspect.signature(kind).parameters.keys() - _NOT_ARITHMETIC
+        self._fixed = {}
         if kind is optim.Adagrad:  # which reads this one from its defaults, whatever a group says
             keys.remove(start := "initial_accumulator_value")
             self._fixed[start] = _plain(optimizer.defaults[start])

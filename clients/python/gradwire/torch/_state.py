@@ -31,7 +31,8 @@ def read(checkpoint: Tensor, kind: type[optim.Optimizer], parameters: Mapping[st
     for name, parameter in parameters.items():
         if name not in slots:
             continue
-        progress, entry = fields["progress"].get(name, {"steps": 0, "memory": {}}), state[parameter]
+        progress = fields["progress"].get(name, {"steps": 0, "memory": {}})
+        entry = state[parameter]
         if kind is optim.SparseAdam:
             entry["step"] = progress["steps"]
         elif kind not in _UNCOUNTED:
@@ -80,7 +81,9 @@ def write(
     **fields: Any,
 ) -> Tensor:
     """A checkpoint, with `masters` for 16-bit parameters, and the named tensors `carried` from another."""
-    tensors, dtypes, progress = {}, {}, {}
+    tensors = {}
+    dtypes = {}
+    progress = {}
     for name, parameter in parameters.items():
         array = tensors[name] = to_array(parameter)
         if array.itemsize == 2 and is_float(array.dtype):
@@ -101,7 +104,8 @@ def write(
                 raise Invalid(f"the state of {name!r} has {slot!r}, which is not a tensor")
             tensors[codec.tagged("state", f"{slot}/{name}")] = to_array(value.to_dense())
     if carried:
-        (theirs, arrays), names = codec.decode(carried[0]), carried[1]
+        (theirs, arrays) = codec.decode(carried[0])
+        names = carried[1]
         grouped = codec.by_field(arrays, "parameters")
         tensors |= {name: grouped["parameters"][name] for name in names}
         for key, array in grouped.get("state", {}).items():

@@ -46,9 +46,12 @@ class SessionSync:
     """Each method that writes is collective, and changes this object only once the session has accepted."""
 
     def __init__(self, optimizer: Optimizer, kind: type[Optimizer], client: Client, name: str, ranks: Alone):
-        self.kind, self.session = kind, client.session(name)
-        self._client, self._ranks = client, ranks
-        self.version = self.steps = 0
+        self.kind = kind
+        self.session = client.session(name)
+        self._client = client
+        self._ranks = ranks
+        self.version = 0
+        self.steps = 0
         self._id = ""  # tells the session from another of the same name and version
         self._unclaimed: set[str] = set()  # the session's other tensors: an earlier run added their groups
         self._dropped: _state.State = defaultdict(dict)  # torch keeps a parameter's state for its return
@@ -116,7 +119,8 @@ class SessionSync:
         }
 
     def _note_counters(self, counters: Mapping[str, Any]) -> None:
-        self.version, self.steps = counters["version"], counters["step"]
+        self.version = counters["version"]
+        self.steps = counters["step"]
         self._id = counters.get("id", self._id)
 
     def _note_status(self, status: Mapping[str, Any]) -> None:
@@ -291,7 +295,8 @@ class SessionSync:
             self.replace(optimizer)
             return
         status = self._own_status()
-        claimed, settings = self._claim(weights, status), status["settings"]
+        claimed = self._claim(weights, status)
+        settings = status["settings"]
         hyperparameters = Hyperparameters(self.kind, optimizer, weights.names)
         fresh = {name: to_array(p) for name, p in new.items() if name not in claimed}
         if fresh:
@@ -301,7 +306,8 @@ class SessionSync:
             weights.remember(self._ranks.tensors_from_leader(lambda: self.session.read(list(fresh))))
             status = self._own_status()
         self._fetch(weights, claimed)
-        self.weights, self._hyperparameters = weights, hyperparameters
+        self.weights = weights
+        self._hyperparameters = hyperparameters
         self._note_status(status)
 
     def replace(
@@ -355,5 +361,6 @@ class SessionSync:
 
         status = self._ranks.on_leader(load)
         weights.remember(_as_stored(weights, masters or {}))
-        self.weights, self._hyperparameters = weights, hyperparameters
+        self.weights = weights
+        self._hyperparameters = hyperparameters
         self._note_status(status)

@@ -33,14 +33,16 @@ def _same(array: Tensor, other: Tensor) -> bool:
         return array.tobytes() == other.tobytes()
     # As integers, since NumPy is slow on 16-bit floats; in blocks, to keep the temporary in the cache.
     bits = f"u{array.itemsize}"
-    array, other = array.view(bits), other.view(bits)
+    array = array.view(bits)
+    other = other.view(bits)
     rows = max(1, _BLOCK * len(array) // array.size)
     return all((array[i : i + rows] == other[i : i + rows]).all() for i in range(0, len(array), rows))
 
 
 def _names(groups: Sequence[Group], kept: list[list[str]]) -> list[list[str]]:
     """After `kept`, the names that the optimizer was given, or else the numbers that `state_dict` uses."""
-    names, taken = list(kept), set(chain(*kept))
+    names = list(kept)
+    taken = set(chain(*kept))
     for group in groups[len(kept) :]:
         names.append([])
         given = group.get("param_names", ())
@@ -69,7 +71,9 @@ class _Weight:
             return self._view
         array = to_array(parameter)
         if parameter.is_cpu:
-            self._view, self._alias, self._address = array, parameter.detach(), parameter.data_ptr()
+            self._view = array
+            self._alias = parameter.detach()
+            self._address = parameter.data_ptr()
         return array
 
     def untouched(self, rows: Tensor | None) -> bool:
@@ -120,7 +124,8 @@ class Weights:
     def remember(self, arrays: Mapping[str, Tensor]) -> None:
         """Notes that the session holds `arrays`."""
         for name, array in arrays.items():
-            self._each[name].copy, self._each[name].version = array.copy(), -1
+            self._each[name].copy = array.copy()
+            self._each[name].version = -1
 
     def recast(self, edits: Mapping[str, Tensor]) -> bool:
         """Whether an edit changed a shape or dtype, which a session's tensors keep for life."""
@@ -131,7 +136,8 @@ class Weights:
         found = Gradients()
         for group, names in zip(groups, self.names, strict=True):
             for name, parameter in zip(names, group["params"], strict=True):
-                if (gradient := parameter.grad) is None:
+                gradient = parameter.grad
+                if gradient is None:
                     continue
                 if gradient.layout is torch.strided:
                     found.values[name] = to_array(gradient)

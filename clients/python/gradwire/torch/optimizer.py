@@ -45,11 +45,13 @@ class Remote(Optimizer):
 
     @state.setter
     def state(self, state: _state.State) -> None:
-        vars(self)["state"], self._fetched = state, None
+        vars(self)["state"] = state
+        self._fetched = None
 
     def _push_structure(self) -> None:
         """Tells the session of edits to `state` and to the groups' lists of parameters."""
-        state, sync = vars(self).get("state"), self._sync
+        state = vars(self).get("state")
+        sync = self._sync
         if state is not None:
             if self._fetched is None or _state.differs(state, self._fetched):
                 sync.replace(self, state)
@@ -111,7 +113,8 @@ class Remote(Optimizer):
             raise Invalid("an optimizer's state_dict is a mapping with `state` and `param_groups`")
         if not self._sync.weights.match(self.param_groups):
             self._push_structure()
-        before, hooked = self.param_groups, []
+        before = self.param_groups
+        hooked = []
         extras = Extras.find(state_dict["param_groups"], state_dict["state"])
         try:
             with self.register_load_state_dict_pre_hook(lambda _, final: hooked.append(final)):

@@ -82,7 +82,8 @@ def _sum_blocks(array: np.ndarray, sums: np.ndarray) -> None:
     for block in range(sums.size):
         for j in range(LANES):
             lanes[j] = 0.0
-        start, stop = block * BLOCK, min(array.size, (block + 1) * BLOCK)
+        start = block * BLOCK
+        stop = min(array.size, (block + 1) * BLOCK)
         while start + 4 * LANES <= stop:
             for j in range(LANES):
                 lane = lanes[j]

@@ -18,7 +18,8 @@ Loop = Callable[[np.ndarray, np.ndarray], object]  # reads the first flat array 
 
 
 def _apply(kernel: Kernel, *arguments: Array) -> bool:
-    arrays, scalars = arguments[: kernel.program.arrays], arguments[kernel.program.arrays :]
+    arrays = arguments[: kernel.program.arrays]
+    scalars = arguments[kernel.program.arrays :]
     with np.errstate(all="ignore"):
         h = SimpleNamespace(**dict(zip(kernel.scalars, np.array(scalars, arrays[0].dtype), strict=True)))
         for start in range(0, arrays[0].size, _PIECE):
@@ -34,7 +35,8 @@ def _apply(kernel: Kernel, *arguments: Array) -> bool:
 def _sum_blocks(array: np.ndarray, sums: np.ndarray) -> None:
     with np.errstate(all="ignore"):
         for first in range(0, len(sums), 8):
-            piece, out = array[first * BLOCK : (first + 8) * BLOCK], sums[first : first + 8]
+            piece = array[first * BLOCK : (first + 8) * BLOCK]
+            out = sums[first : first + 8]
             squares = np.zeros((len(out), -(-min(piece.size, BLOCK) // LANES), LANES))
             np.square(piece, out=squares.ravel()[: piece.size], dtype=np.float64)
             lanes = squares.sum(axis=1)  # NumPy adds in turn along any axis but the last
@@ -89,7 +91,9 @@ class NumpyBackend(Backend):
         return np.ndarray(shape, dtype, memory, -memory.ctypes.data % 64)
 
     def upload(self, arrays: Sequence[np.ndarray], dtypes: Sequence[np.dtype]) -> list[Array]:
-        results, sources, targets = [], [], []
+        results = []
+        sources = []
+        targets = []
         for array, dtype in zip(arrays, dtypes, strict=True):
             flags = array.flags
             if array.dtype != dtype or not (flags.c_contiguous and flags.aligned):
@@ -121,9 +125,11 @@ class NumpyBackend(Backend):
         sums = np.empty(starts[-1])
 
         def work(i: int, part: slice | None) -> None:
-            array, out = arrays[i].ravel(), sums[starts[i] : starts[i + 1]]
+            array = arrays[i].ravel()
+            out = sums[starts[i] : starts[i + 1]]
             if part:
-                array, out = array[part], out[part.start // BLOCK : part.stop // BLOCK]
+                array = array[part]
+                out = out[part.start // BLOCK : part.stop // BLOCK]
             self._sum_loop(array.dtype)(array, out)
 
         spread(work, blocks.sizes)

@@ -103,7 +103,8 @@ class CudaBackend(Backend):
             widths = [array.itemsize for array in arrays]
             for width in set(widths):
                 chosen = [i for i, own in enumerate(widths) if own == width]
-                sizes, outs = [arrays[i].size for i in chosen], [address + 8 * starts[i] for i in chosen]
+                sizes = [arrays[i].size for i in chosen]
+                outs = [address + 8 * starts[i] for i in chosen]
                 launches.launch(self._sums[width], sizes, outs, [arrays[i].data.ptr for i in chosen])
         return sums
 
@@ -111,19 +112,24 @@ class CudaBackend(Backend):
 def _waves(jobs: Iterable[Job], first_flag: int) -> Iterator[tuple[Kernel, _Columns]]:
     """Gathers the jobs of each kernel for one launch."""
     tables: dict[Kernel, _Columns] = {}
-    waiting, wave = 0, _FIRST_WAVE
-    last_kernel = last_scalars = None
+    waiting = 0
+    wave = _FIRST_WAVE
+    last_kernel = None
+    last_scalars = None
     for flag, (kernel, arrays, scalars) in enumerate(jobs, first_flag):
         if kernel is not last_kernel:
             sizes, flags, all_arrays, all_scalars = tables.setdefault(kernel, ([], [], [], []))
-            last_kernel, pack = kernel, Struct(f"{len(scalars)}d").pack
+            last_kernel = kernel
+            pack = Struct(f"{len(scalars)}d").pack
         if scalars is not last_scalars:
-            last_scalars, packed = scalars, pack(*scalars)
+            last_scalars = scalars
+            packed = pack(*scalars)
         sizes.append(size := arrays[0].size)
         flags.append(flag)
         all_arrays += arrays
         all_scalars.append(packed)
-        if (waiting := waiting + size) >= wave:
+        waiting = waiting + size
+        if waiting >= wave:
             yield from tables.items()
             tables, waiting, wave, last_kernel = {}, 0, 2 * waiting, None
     yield from tables.items()

@@ -16,7 +16,8 @@ _FEW_BLOCKS = 16  # these read their table from the host sooner than it could be
 
 class Compiled:
     def __init__(self, source: Source) -> None:
-        self.span, self.threads = source.span, source.threads
+        self.span = source.span
+        self.threads = source.threads
         self.kernel = cupy.RawKernel(source.code, "run")
         self.kernel.compile()
 

@@ -40,7 +40,8 @@ _OPERATIONS = {
 def _ieee(dtype: str) -> str:
     """Arithmetic as inline PTX, which is never fused and escapes the flush-to-zero that CuPy forces."""
     real, ptx, r = ("float", "f32", "f") if dtype == "float32" else ("double", "f64", "d")
-    one, two = f'"{r}"(a)', f'"{r}"(a), "{r}"(b)'
+    one = f'"{r}"(a)'
+    two = f'"{r}"(a), "{r}"(b)'
     functions = [
         f'{real} ieee_{name}({real} a, {real} b) {{ asm("{op}.{ptx} %0, %1, %2;" : "={r}"(a) : {two});'
         for name, op in _ARITHMETIC.items()
@@ -102,7 +103,8 @@ def _real(dtype: str) -> str:
 @cache
 def update_source(program: Program) -> Source:
     """Runs a traced program, and sets the byte at `out` if a result is not finite."""
-    arrays, stored = range(program.arrays), [i for i, _ in program.stores]
+    arrays = range(program.arrays)
+    stored = [i for i, _ in program.stores]
     lines = [
         *(f"real h{i}; convert(row.h[{i}], h{i});" for i in range(program.scalars)),
         *(

@@ -38,7 +38,8 @@ class _Buffer:
 
     def take(self, host: np.ndarray, device: Array, start: int) -> int:
         """Takes on as many elements from `start` as fit, and says how many."""
-        dtype, used = device.dtype, self.used
+        dtype = device.dtype
+        used = self.used
         width = dtype.itemsize
         if count := min(host.size - start, (BUFFER_BYTES - used) // width):
             self.host.append(host[start : start + count])

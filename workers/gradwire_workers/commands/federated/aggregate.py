@@ -95,7 +95,8 @@ def _fill_with_means(session: Session, arrays: Arrays, derived: Inputs) -> None:
 
 
 def _mean(session: Session, backend: Backend, total: Array) -> pieces.Values:
-    weight, private = session.round.weight, session.federation().privacy
+    weight = session.round.weight
+    private = session.federation().privacy
     if not private:
         return lambda part: total[part] / weight
     # The sums are in units of `round.unit`, and every weight is 1.

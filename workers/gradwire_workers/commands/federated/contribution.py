@@ -25,7 +25,9 @@ from gradwire_workers.session.state import Participant, Session
 
 def decide(session: Session, request: Request[requests.Contribution]) -> Decision:
     checks.require_same(session, request.fields.session_id)
-    fields, inputs, federation = request.fields, request.inputs, session.federation()
+    fields = request.fields
+    inputs = request.inputs
+    federation = session.federation()
     client = _client(request)
     staleness = _staleness(session, federation, fields.base_version)
     kind = _kind(inputs, federation, staleness)
@@ -63,11 +65,8 @@ def decide(session: Session, request: Request[requests.Contribution]) -> Decisio
 
 
 def reply(session: Session, request: Request[requests.Contribution], fields: dict[str, Any]) -> Reply:
-    if (
-        not (federation := session.policy.settings.federation)
-        or federation.mode != "elastic"
-        or request.command.minimal
-    ):
+    federation = session.policy.settings.federation
+    if not federation or federation.mode != "elastic" or request.command.minimal:
         return Reply(200, fields)
     return immediate.elastic_reply(session, request, fields)
 
@@ -83,7 +82,8 @@ def scoped(command: Command, body: Tensor) -> Command:
 
 
 def _client(request: Request[requests.Contribution]) -> str:
-    named, proven = request.fields.client, request.command.client
+    named = request.fields.client
+    proven = request.command.client
     if proven is not None and named not in (None, proven):
         raise Forbidden(f"this token contributes as {quoted(proven)}, not as {quoted(named)}")
     if client := proven or named:
@@ -131,7 +131,8 @@ def _check_tensors(session: Session, inputs: Inputs, block_size: int) -> dict[st
 
 
 def _check_tensor(session: Session, inputs: Inputs, field: str, name: str, block_size: int) -> None:
-    info, where = session.info(field, name), f"{field} {quoted(name)}"
+    info = session.info(field, name)
+    where = f"{field} {quoted(name)}"
     if field == "buffers" and not info.buffer:
         raise Invalid(f"{where}: that tensor is optimized, and is no buffer")
     if field in ("deltas", "gradients") and info.buffer:

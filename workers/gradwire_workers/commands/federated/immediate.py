@@ -24,12 +24,14 @@ RECEIVED = {"received": 1, "quorum": 1}
 def apply(
     session: Session, request: Request[requests.Contribution], participant: Participant, names: list[str]
 ) -> Decision:
-    federation, backend = session.federation(), request.arrays.backend
+    federation = session.federation()
+    backend = request.arrays.backend
     elastic = federation.mode == "elastic"
     rate = (federation.alpha or 1.0) * federation.damping(participant.staleness)
     derived = aggregate.allocate(session, backend, names, pulls=elastic)
     for name, term in terms.of(session, request.arrays, request.inputs, request.fields.block_size, names):
-        info, stored = session.tensors[name], request.arrays["parameters"][name].reshape(-1)
+        info = session.tensors[name]
+        stored = request.arrays["parameters"][name].reshape(-1)
         if not info.buffer:
             pieces.fill(backend, derived["gradients"][name], term, -rate)
         elif is_float(info.dtype):
@@ -64,7 +66,8 @@ def _free_slot(session: Session, client: str) -> str:
 
 def elastic_reply(session: Session, request: Request[Any], fields: dict[str, Any]) -> Reply:
     """The client's parameters less the pull that they had on the model, for a repeat as for the first."""
-    version, backend = fields.get("applied_version", session.version), request.arrays.backend
+    version = fields.get("applied_version", session.version)
+    backend = request.arrays.backend
     slot = next((slot for slot, (made, _) in session.replies.items() if made == version), None)
     if slot is None and version:
         raise Conflict(

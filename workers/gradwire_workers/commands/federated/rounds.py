@@ -31,7 +31,8 @@ def _cohort(session: Session) -> list[str] | None:
 
 
 def _quorum(session: Session) -> int | None:
-    federation, cohort = session.federation(), _cohort(session)
+    federation = session.federation()
+    cohort = _cohort(session)
     if cohort and _distinct(federation):
         return min(len(cohort), federation.quorum or MOST_CLIENTS)
     return federation.quorum
@@ -51,7 +52,8 @@ def _min_clients(session: Session) -> int:
 
 def _most_each(session: Session, has_token: bool) -> int | None:
     """How many contributions one client may have in the round, if there is a limit."""
-    federation, cohort = session.federation(), _cohort(session)
+    federation = session.federation()
+    cohort = _cohort(session)
     if _distinct(federation):
         return 1
     if not has_token or federation.quorum is None or (cohort and len(cohort) == 1):
@@ -67,7 +69,8 @@ def _deadline(session: Session) -> float | None:
 
 def is_due(session: Session, now: float) -> bool:
     """Whether a round that has contributions must close."""
-    received, deadline = len(session.participants), _deadline(session)
+    received = len(session.participants)
+    deadline = _deadline(session)
     if session.round.closing or received >= (_quorum(session) or MOST_CLIENTS):
         return True
     if deadline is None or now < deadline:
@@ -104,8 +107,10 @@ def admit(session: Session, client: str, has_token: bool) -> None:
 def join(
     session: Session, request: Request[requests.Contribution], participant: Participant, names: list[str]
 ) -> Decision:
-    federation, block_size = session.federation(), request.fields.block_size
-    damping, slot = federation.damping(participant.staleness), str(len(session.participants))
+    federation = session.federation()
+    block_size = request.fields.block_size
+    damping = federation.damping(participant.staleness)
+    slot = str(len(session.participants))
     outcome: dict[str, Any] = {"received": len(session.participants) + 1, "quorum": _quorum(session)}
     if federation.privacy:
         # These describe the client's data, and would leave with no noise.
@@ -123,17 +128,16 @@ def join(
     before = session.round if session.participants else replace(session.round, opened=request.now)
     # Weights are counted in a power of two near the largest, which rounds nothing and cannot overflow.
     unit = max(before.unit, math.ldexp(0.5, math.frexp(participant.weight)[1]))
-    weight, shrink = participant.weight / unit, before.unit / unit
+    weight = participant.weight / unit
+    shrink = before.unit / unit
     key = participant.client if _distinct(federation) else slot
     after = replace(
         session,
         round=replace(before, unit=unit, weight=before.weight * shrink + weight),
         participants=session.participants | {key: participant},
     )
-    held, summed = (
-        KeepContribution(slot, damping, block_size),
-        Accumulate(weight, damping, shrink, block_size),
-    )
+    held = KeepContribution(slot, damping, block_size)
+    summed = Accumulate(weight, damping, shrink, block_size)
     decision = Decision(after, [held if federation.robust else summed], outcome=outcome)
     if not session.participants or is_due(after, request.now):
         decision.deadline = next_look_at(after, request.now)
@@ -167,7 +171,8 @@ def _clipping(
 
 
 def steer(session: Session, request: Request[requests.Steer]) -> Decision:
-    fields, federation = request.fields, session.federation()
+    fields = request.fields
+    federation = session.federation()
     if not federation.gathers:
         raise Conflict(f"a session in {federation.mode} mode has no rounds")
     checks.staleness(session, fields.base_version, 0)
@@ -233,7 +238,8 @@ def _clients(session: Session) -> list[str]:
 
 def reconfigure(before: Session, after: Session, now: float) -> Decision:
     """A change of a running session's settings, if its open round and its clients' privacy allow it."""
-    old, new = before.policy.settings.federation, after.policy.settings.federation
+    old = before.policy.settings.federation
+    new = after.policy.settings.federation
     if old is None or old == new:
         return Decision(after)
     if old.privacy and not (new and new.privacy):
@@ -257,7 +263,8 @@ def describe(session: Session, site: str | None) -> dict[str, Any]:
     federation = session.policy.settings.federation
     if federation is None or not federation.gathers:
         return {"round": None, "privacy": None}
-    clients, cohort = _clients(session), _cohort(session)
+    clients = _clients(session)
+    cohort = _cohort(session)
     described = {
         "number": session.round.number,
         "received": len(session.participants),

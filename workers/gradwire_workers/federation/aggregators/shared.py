@@ -34,7 +34,8 @@ def combine(
     backend: Backend, aggregator: Aggregator, arrays: Sequence[Array], weights: list[float]
 ) -> pieces.Values:
     """The aggregate of one tensor, from the flat arrays of the selected clients."""
-    xp, n = backend.xp, len(arrays)
+    xp = backend.xp
+    n = len(arrays)
     if aggregator.name == "krum":
         factors = shares(weights)
         return lambda part: sum(a[part].astype(np.float64) * f for a, f in zip(arrays, factors, strict=True))
@@ -71,14 +72,16 @@ def _middle(block: Array, cut: int) -> Array:
 
 def _nearest(xp: Any, block: Array, median: Array, count: int) -> Array:
     """The mean of the `count` values nearest to each sorted row's median, which lie next to each other."""
-    spare, centre = block.shape[1] - count, median[:, None]
+    spare = block.shape[1] - count
+    centre = median[:, None]
     starts = (centre - block[:, :spare] > block[:, count:] - centre).sum(axis=1)
     return _middle(xp.take_along_axis(block, starts[:, None] + xp.arange(count), axis=1), 0)
 
 
 def _squared_distances(backend: Backend, tensors: Iterable[Sequence[Array]], n: int) -> Tensor:
     """From inner products, in one pass. A pair's error depends on that pair alone, not on an outlier."""
-    xp, products = backend.xp, np.empty((n, n))
+    xp = backend.xp
+    products = np.empty((n, n))
     total = xp.zeros((n, n))
     with np.errstate(all="ignore"):
         for arrays in tensors:

@@ -93,14 +93,17 @@ class Adafactor(Rule):
         added, floor = (eps1, 0.0) if self.eps_mode == "added" else (0.0, eps1)
         floor = max(floor, float(limits.tiny))  # backends differ below that
         (p_norm,) = yield Norms(p)
-        u, work = xp.empty_like(p), xp.empty_like(p)
+        u = xp.empty_like(p)
+        work = xp.empty_like(p)
         yield Begin(u, work)
         if axes := self._axes(p.shape):
-            (rows, columns), (r, c) = axes, state[:2]
+            (rows, columns) = axes
+            (r, c) = state[:2]
             yield Fused(_average, r, _total(xp, work, columns), count=p.shape[columns], added=added)
             yield Fused(_average, c, _total(xp, work, rows), count=p.shape[rows], added=added)
             # Roots come before the product, which could otherwise underflow.
-            left, right = xp.broadcast_to(_total(xp, r, rows), r.shape).copy(), xp.empty_like(c)
+            left = xp.broadcast_to(_total(xp, r, rows), r.shape).copy()
+            right = xp.empty_like(c)
             yield Fused(_relative_root, left, r, count=p.shape[rows], floor=floor)
             yield Fused(_root, right, c)
             xp.multiply(left, right, out=work)
@@ -109,7 +112,8 @@ class Adafactor(Rule):
             yield Fused(_root, work, state[0])
         yield Fused(_divide, u, work, floor=floor)
         (u_norm,) = yield Norms(u)
-        p_rms, u_rms = p_norm / math.sqrt(p.size), u_norm / math.sqrt(p.size)
+        p_rms = p_norm / math.sqrt(p.size)
+        u_rms = u_norm / math.sqrt(p.size)
         length = h.lr / max(1, u_rms / self.d) if self.d else h.lr
         if self.scale_parameter:
             length *= max(self.eps[1], p_rms * abs(h.shrink) if self.scale_after_decay else p_rms)

@@ -28,7 +28,8 @@ class ASGD(Rule):
         return {"ax": 0.0}
 
     def scalars(self, t: int, lr: float, memory: Memory) -> Scalars:
-        eta, mu = memory.get("eta", lr), memory.get("mu", 1.0)
+        eta = memory.get("eta", lr)
+        mu = memory.get("mu", 1.0)
         memory.update(eta=lr / (1 + self.lambd * lr * t) ** self.alpha, mu=1 / max(1, t - self.t0))
         return {"eta": eta, "keep": 1 - self.lambd * eta, "mu": mu}
 

@@ -46,7 +46,8 @@ class Nadam(Moments):
         first = t
         if self.step_count == "shared":
             # The product also runs over the steps at which this tensor had no gradient.
-            first, memory["mu_step"] = int(memory.get("mu_step", 0)) + 1, float(t)
+            first = int(memory.get("mu_step", 0)) + 1
+            memory["mu_step"] = float(t)
         for step in range(first, t + 1):
             product *= self._mu(step)
             if 1 - product == 1:
@@ -59,6 +60,8 @@ class Nadam(Moments):
         if self.momentum_mode == "simple":
             of_m = self.betas[0] / (1 - self.betas[0] ** t)
         elif self.momentum_mode == "scheduled":
-            product, ahead = self._product(t, memory), self._mu(t + 1)
-            of_m, of_g = ahead / (1 - product * ahead), (1 - self._mu(t)) / (1 - product)
+            product = self._product(t, memory)
+            ahead = self._mu(t + 1)
+            of_m = ahead / (1 - product * ahead)
+            of_g = (1 - self._mu(t)) / (1 - product)
         return of_m, of_g, c2

@@ -20,9 +20,11 @@ class Recall(msgspec.Struct, tag="recall"):
     depth: int
 
     def apply(self, session: Session, arrays: Arrays, inputs: Inputs) -> Pending:
-        state, xp = arrays["state"], arrays.backend.xp
+        state = arrays["state"]
+        xp = arrays.backend.xp
         for name in self.names:
-            info, indices = session.tensors[name], inputs.rows(name)
+            info = session.tensors[name]
+            indices = inputs.rows(name)
             rows = None if indices is None else xp.asarray(indices)
             for slot in ("gradient_sum", "backlog"):
                 if state_name(slot, name) not in state:
@@ -46,7 +48,8 @@ class Recall(msgspec.Struct, tag="recall"):
         """These rows of `total` as they were at the step's base, found by undoing the steps since."""
         sparse = []
         for version in range(self.version - self.staleness, self.version):
-            if (key := state_name(str(version), name)) in arrays["past_rows"]:
+            key = state_name(str(version), name)
+            if key in arrays["past_rows"]:
                 sparse.append((arrays["past_rows"][key], arrays["past"][key]))
             elif key in arrays["past"]:
                 total = arrays["past"][key]

@@ -22,7 +22,8 @@ class Accumulate(msgspec.Struct, tag="accumulate"):
     block_size: int
 
     def apply(self, session: Session, arrays: Arrays, inputs: Inputs) -> Pending:
-        sums, xp = arrays["round"], arrays.backend.xp
+        sums = arrays["round"]
+        xp = arrays.backend.xp
         if self.shrink != 1:
             for name, total in sums.items():
                 if is_float(session.tensors[name].dtype):

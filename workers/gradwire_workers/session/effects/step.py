@@ -30,7 +30,8 @@ class Assign(msgspec.Struct, tag="assign", omit_defaults=True):
     reply_code: str | None = None
 
     def apply(self, session: Session, arrays: Arrays, inputs: Inputs) -> Pending:
-        stored, given = arrays[self.field], inputs[self.field]
+        stored = arrays[self.field]
+        given = inputs[self.field]
         for name, source in inputs.on_device(self.field, session).items():
             target = stored.get(name)
             if target is None or target.shape != source.shape:
@@ -77,12 +78,17 @@ class Step(msgspec.Struct, tag="step", omit_defaults=True):
 
     def apply(self, session: Session, arrays: Arrays, inputs: Inputs) -> Pending:
         gradients = inputs.on_device("gradients", session)
-        parameters, state, pending = arrays["parameters"], arrays["state"], []
-        sparse, scales = inputs["rows"], self.scales
+        parameters = arrays["parameters"]
+        state = arrays["state"]
+        pending = []
+        sparse = inputs["rows"]
+        scales = self.scales
         for group in self.cohorts:
             rule = from_key(group.rule)
             for name in group.names:
-                parameter, gradient, slots = parameters[name], gradients[name], []
+                parameter = parameters[name]
+                gradient = gradients[name]
+                slots = []
                 for prefix, shape, fill in _slots(group.rule, parameter.shape):
                     array = state.get(prefix + name)
                     if array is None or array.shape != shape:

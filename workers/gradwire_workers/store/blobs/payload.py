@@ -55,21 +55,26 @@ class Payload:
 
     def __init__(self, link: Link, session: str, data: Tensor) -> None:
         self.data = data
-        self._link, self._prefix = link, keys.session(session)
+        self._link = link
+        self._prefix = keys.session(session)
         self._id = secrets.token_hex(8) if data.size > INLINE_BYTES else ""
         self._hash = xxhash.xxh3_64()
-        self._filled = self._staged = 0
+        self._filled = 0
+        self._staged = 0
         self._staging: asyncio.Task[None] | None = None
         self._renewed_at = time.monotonic()
         self._blob: Blob | None = None
-        self._touched_redis = self.is_adopted = False
+        self._touched_redis = False
+        self.is_adopted = False
         self.uploads = 1
 
     @classmethod
     async def fetch(cls, link: Link, session: str, blob: Blob) -> "Payload":
         """The payload that another process staged."""
         payload = cls(link, session, await load(link, session, blob))
-        payload._id, payload._blob, payload._filled = blob.id, blob, blob.size
+        payload._id = blob.id
+        payload._blob = blob
+        payload._filled = blob.size
         payload._staged = blob.size
         return payload
 
@@ -109,12 +114,14 @@ class Payload:
 
     def stage_again(self) -> None:
         """Makes the next `stage` or commit send every chunk, since Redis has lost some."""
-        self._staged, self.uploads = 0, self.uploads + 1
+        self._staged = 0
+        self.uploads = self.uploads + 1
         self._staging = asyncio.create_task(self._stage_whole_chunks())
 
     def adopted(self) -> None:
         """Takes note that a commit made the chunks permanent."""
-        self._touched_redis, self.is_adopted = False, True
+        self._touched_redis = False
+        self.is_adopted = True
 
     async def discard(self) -> None:
         """Frees whatever was staged and not adopted."""
@@ -154,7 +161,8 @@ class Payload:
         self._staging = None  # after a failure it stays, for `remainder` to raise
 
     def _next_trip(self) -> list[Call]:
-        if (ready := (self._filled - self._staged - 1) // CHUNK_BYTES) <= 0:
+        ready = (self._filled - self._staged - 1) // CHUNK_BYTES
+        if ready <= 0:
             return []
         end = self._staged + min(ready, _CHUNKS_A_TRIP) * CHUNK_BYTES
         calls = self._calls(end)
@@ -167,7 +175,8 @@ class Payload:
 
 
 async def load(link: Link, session: str, blob: Blob) -> Tensor:
-    prefix, checksum = keys.session(session), xxhash.xxh3_64(blob.inline or b"")
+    prefix = keys.session(session)
+    checksum = xxhash.xxh3_64(blob.inline or b"")
     data = buffers.allocate(blob.size) if blob.inline is None else np.frombuffer(blob.inline, np.uint8)
     for first in range(0, blob.chunks, _CHUNKS_A_LOAD):
         indices = range(first, min(first + _CHUNKS_A_LOAD, blob.chunks))
