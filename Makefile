@@ -4,7 +4,7 @@ export PATH := $(PATH):$(CURDIR)/.redis/bin
 # Flower pins an older FastAPI, so it has an environment of its own, which also tests the server on that version.
 BESIDE_FLOWER = tests/sdk/flower tests/service/api/test_sessions.py tests/service/api/test_errors.py
 
-.PHONY: serve test lint openapi bench redis
+.PHONY: serve test quick lint openapi bench redis
 
 serve: redis .venv-serve/.installed
 	.venv-serve/bin/gradwire serve $(FLAGS)
@@ -12,6 +12,9 @@ serve: redis .venv-serve/.installed
 test: redis .venv/.installed .venv-flower/.installed
 	.venv/bin/pytest -q -n 2 --dist loadfile --ignore tests/sdk/flower
 	.venv-flower/bin/pytest -q $(BESIDE_FLOWER)
+
+quick: .venv/.installed
+	.venv/bin/pytest -q tests/workers/commands tests/workers/rules/test_settings.py tests/service/json tests/test_public_names.py
 
 lint: .venv/.installed
 	.venv/bin/ruff check .

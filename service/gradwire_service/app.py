@@ -4,8 +4,11 @@ import logging
 import re
 import time
 from functools import cache
+from typing import Any
+from urllib.parse import quote
 
 from fastapi import FastAPI, Request, Response
+from fastapi.routing import APIRoute
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -13,13 +16,16 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from gradwire.errors import Error, MethodNotAllowed, NoRoom, NotFound
 from gradwire_service.api import OPERATIONS, metrics, openapi
 from gradwire_service.http import access, responses
+from gradwire_service.http.budget import Hold
 from gradwire_service.http.context import Context
-from gradwire_service.http.routing import BareRoute
+from gradwire_service.http.peer import PEER_KEY, AsgiPeer
+from gradwire_service.http.request import REQUEST_KEY, HttpRequest
 from gradwire_workers.runtime.schema import quoted
 
 _log = logging.getLogger("gradwire.requests")
-# FastAPI's own layers would be a good part of a small request, so these routes are reached around them.
-_BUSIEST = re.compile("/v1/sessions/(?P<name>[^/]+)/(?:step|updates|parameters)")
+
+# FastAPI's own layers add an eighth to a small step, so these routes are reached around them.
+_BUSIEST = re.compile("/v1/sessions/(?P<name>[^/]+)/(?P<last>step|updates|parameters)")
 
 
 def build(context: Context) -> ASGIApp:
@@ -34,66 +40,92 @@ def build(context: Context) -> ASGIApp:
     )
 
 
+class _BareRoute(APIRoute):
+    """A route whose endpoint gets the request as it is, with none of FastAPI's parsing."""
+
+    def get_route_handler(self) -> Any:
+        return self.endpoint
+
+
+def _fastapi() -> FastAPI:
+    api = FastAPI(title="gradwire", docs_url=None, redoc_url=None, redirect_slashes=False)
+    api.openapi = cache(openapi.document)  # type: ignore[method-assign]
+    for operation in OPERATIONS:
+        api.router.add_api_route(
+            operation.path,
+            operation.from_fastapi,
+            methods=[operation.method],
+            route_class_override=_BareRoute,
+        )
+    for kind in (Error, HTTPException, MemoryError, Exception):
+        api.add_exception_handler(kind, _refuse)
+    return api
+
+
 class App:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._access = access.AccessCheck(context.config)
-        self._api = api = FastAPI(title="gradwire", docs_url=None, redoc_url=None, redirect_slashes=False)
-        api.openapi = cache(openapi.document)  # type: ignore[method-assign]
+        self._api = _fastapi()
+        self._busiest = {}
         for operation in OPERATIONS:
-            api.router.add_api_route(
-                operation.path, operation.endpoint, methods=[operation.method], route_class_override=BareRoute
-            )
-        self._busiest = {
-            (method, route.path.rpartition("/")[2]): (route.endpoint, route.get_route_handler())
-            for route in api.routes
-            if isinstance(route, BareRoute) and _BUSIEST.fullmatch(route.path)
-            for method in route.methods or ()
-        }
-        for kind in (Error, HTTPException, MemoryError, Exception):
-            api.add_exception_handler(kind, _refuse)
+            if found := _BUSIEST.fullmatch(operation.path):
+                self._busiest[operation.method, found["last"]] = operation
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         started = time.perf_counter()
         status = 0
-        connection = scope["gradwire.connection"]
 
-        async def noting(message: Message) -> None:
+        async def noting_status(message: Message) -> None:
             nonlocal status
             status = message.get("status", status)
             await send(message)
-            connection.moved_bytes += len(message.get("body", b""))
 
-        path = scope["path"] = scope["raw_path"].decode("latin-1").rstrip("/") or "/"
-        scope["gradwire.context"] = self._context
-        scope["gradwire.headers"] = dict(scope["headers"])
+        scope["path"] = _path_as_sent(scope)
+        peer = scope.get(PEER_KEY) or AsgiPeer(Hold(self._context.memory))
+        request = HttpRequest(scope, receive, self._context, peer)
+        scope[REQUEST_KEY] = request
         try:
-            respond: ASGIApp = self._api
-            try:
-                if token := self._access.admit(path, scope["gradwire.headers"]):
-                    await access.admit_participant(scope, token)
-                found = _BUSIEST.fullmatch(path)
-                if found and (direct := self._busiest.get((scope["method"], path.rpartition("/")[2]))):
-                    (scope["endpoint"], handle) = direct
-                    scope["path_params"] = found.groupdict()
-                    respond = await handle(Request(scope, receive))
-            except Exception as error:
-                respond = await _refuse(Request(scope), error)
-                if not isinstance(error, Error | MemoryError):
-                    _log.exception("a request failed")
-            await respond(scope, receive, noting)
+            respond = await self._responder(request)
+            await respond(scope, receive, noting_status)
         finally:
-            if connection.hold:
-                connection.hold.release()
-            connection.hold.owner = None
-            route = getattr(scope.get("endpoint"), "__name__", "none")
-            seconds = time.perf_counter() - started
-            metrics.observe(route, status, seconds)
-            if _log.isEnabledFor(logging.DEBUG):
-                session = scope.get("path_params", {}).get("name")
-                _log.debug(
-                    "request", extra={"route": route, "session": session, "status": status, "s": seconds}
-                )
+            del scope[REQUEST_KEY]  # The cycle would keep the request's body until the next collection.
+            if peer.hold:
+                peer.hold.release()
+            peer.hold.owner = None
+            _record(scope, status, time.perf_counter() - started)
+
+    async def _responder(self, request: HttpRequest) -> ASGIApp:
+        """The response, or else FastAPI, which will find the route."""
+        path = request.scope["path"]
+        try:
+            if token := self._access.admit(path, request.raw_headers):
+                await access.admit_participant(request, token)
+            found = _BUSIEST.fullmatch(path)
+            operation = self._busiest.get((request.method, found["last"])) if found else None
+            if found is None or operation is None:
+                return self._api
+            request.scope["path_params"] = {"name": found["name"]}
+            return await operation.handle(request)
+        except Exception as error:
+            if not isinstance(error, Error | MemoryError):
+                _log.exception("a request failed")
+            return await _refuse(request, error)
+
+
+def _path_as_sent(scope: Scope) -> str:
+    """With its escapes, so that a slash in a session's name is not taken for the end of the name."""
+    raw: bytes | None = scope.get("raw_path")
+    path = raw.decode("latin-1") if raw else quote(scope["path"])
+    return path.removeprefix(scope.pop("root_path", "")).rstrip("/") or "/"
+
+
+def _record(scope: Scope, status: int, seconds: float) -> None:
+    route = getattr(scope.get("endpoint"), "__name__", "none")
+    metrics.observe(route, status, seconds)
+    if _log.isEnabledFor(logging.DEBUG):
+        session = scope.get("path_params", {}).get("name")
+        _log.debug("request", extra={"route": route, "session": session, "status": status, "s": seconds})
 
 
 async def _refuse(request: Request, raised: Exception) -> Response:
@@ -108,10 +140,11 @@ async def _refuse(request: Request, raised: Exception) -> Response:
     if raised.status_code != 405:
         hint = "; a slash in a session's name goes as %2F" if path.startswith("/v1/sessions/") else ""
         return responses.problem(NotFound(f"there is no route {quoted(path)}; see /docs{hint}"))
-    routes = [
-        route for route in request.app.routes if isinstance(route, BareRoute) and route.path_regex.match(path)
-    ]
-    allowed = ", ".join(sorted({method for route in routes for method in route.methods or ()})) or "GET"
+    methods: set[str] = set()
+    for route in request.app.routes:
+        if isinstance(route, _BareRoute) and route.path_regex.match(path):
+            methods |= route.methods or set()
+    allowed = ", ".join(sorted(methods)) or "GET"
     response = responses.problem(MethodNotAllowed(f"{quoted(path)} takes {allowed}, not {request.method}"))
     response.raw_headers.append((b"allow", allowed.encode()))
     return response

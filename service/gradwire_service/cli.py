@@ -2,14 +2,20 @@
 
 import inspect
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
 
 from gradwire_service.limits import Limits
 from gradwire_workers.runtime import flags, logs
 from gradwire_workers.runtime.flags import flag
 
+if TYPE_CHECKING:
+    from gradwire_service.config import Config
+    from gradwire_workers.fleet import Options
 
-def serve(
+
+def _settings(
     host: Annotated[str, flag("host", "Any but a loopback address needs an API key.")] = "127.0.0.1",
     port: Annotated[int, flag("port", "0 picks a free one.", min=0, max=65535)] = 8750,
     api_key: Annotated[str | None, flag("api-key", "Prefer the variable: others can read flags.")] = None,
@@ -29,9 +35,8 @@ def serve(
     no_worker: Annotated[bool, flag("no-worker", "Leave the work to `gradwire worker` processes.")] = False,
     log_level: flags.LogLevel = flags.Verbosity.info,
     **limits: Any,
-) -> None:
-    """Run the service, with a worker and a Redis of its own unless told otherwise."""
-    from gradwire_service import server
+) -> tuple[Any, Any, Path | None]:
+    """The `Config`, the `Options` and the data folder. Typer reads these annotations before any import."""
     from gradwire_service.config import Config
     from gradwire_workers.fleet import Options
 
@@ -42,9 +47,26 @@ def serve(
     key = (api_key or "").strip() or None
     config = Config(host, port, key, origins, tls_cert, tls_key, Limits(**limits))
     options = Options(redis_url or "", durability.value, replicas, None if no_worker else device, memory)
-    flags.run(server.serve(config, options, data_dir))
+    return config, options, data_dir
+
+
+def serve(**given: Any) -> None:
+    """Run the service, with a worker and a Redis of its own unless told otherwise."""
+    from gradwire_service import server
+
+    flags.run(server.serve(*_settings(**given)))
+
+
+def settings_from_environment() -> tuple["Config", "Options"]:
+    """What `serve` would use if it were given no flags."""
+    command = typer.Typer(add_completion=False)
+    command.command()(_settings)
+    config, options, _ = command([], standalone_mode=False)
+    return config, options
 
 
 # Typer reads the flags from the signature, so the fields of `Limits` take the place of `**limits` there.
-*_own, _ = inspect.signature(serve).parameters.values()
-serve.__signature__ = inspect.Signature([*_own, *inspect.signature(Limits).parameters.values()])  # type: ignore[attr-defined]
+*_own, _ = inspect.signature(_settings).parameters.values()
+_FLAGS = inspect.Signature([*_own, *inspect.signature(Limits).parameters.values()])
+serve.__signature__ = _FLAGS  # type: ignore[attr-defined]
+_settings.__signature__ = _FLAGS  # type: ignore[attr-defined]

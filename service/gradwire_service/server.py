@@ -17,7 +17,7 @@ from gradwire.errors import Invalid
 from gradwire_service import app
 from gradwire_service.config import Config
 from gradwire_service.http.context import Context
-from gradwire_service.http.uvicorn_peer import SWEEP_S
+from gradwire_service.http.uvicorn_peer import SWEEP_S, Connections
 from gradwire_service.redis_server import process
 from gradwire_workers.fleet import Fleet, Options
 from gradwire_workers.runtime import garbage
@@ -54,11 +54,12 @@ async def serve(config: Config, options: Options, data_folder: Path | None) -> N
         context = Context(config, fleet)
         jobs = Tasks()
         stack.push_async_callback(jobs.close)
-        jobs.repeat("connections", context.connections.sweep, SWEEP_S)
+        connections = Connections(config.limits, context.memory)
+        jobs.repeat("connections", connections.sweep, SWEEP_S)
         server = _Server(
             uvicorn.Config(
                 app.build(context),
-                http=context.connections.protocol,  # type: ignore[arg-type]
+                http=connections.protocol,  # type: ignore[arg-type]
                 interface="asgi3",
                 ws="none",
                 lifespan="off",

@@ -74,7 +74,7 @@ async def test_a_session_with_no_head_does_not_spoil_its_name(redis, name):
 @pytest.mark.parametrize("connect", DISPATCHERS)
 @synchronously
 async def test_an_upload_that_redis_evicts_never_applies_in_part(redis, name, connect, monkeypatch):
-    real, evicted = Payload.remainder, []
+    real, evicted = Payload.finish, []
 
     async def evicting(payload):
         calls = await real(payload)
@@ -85,7 +85,7 @@ async def test_an_upload_that_redis_evicts_never_applies_in_part(redis, name, co
 
     async with connect(redis.url) as caller:
         await caller.create(name, SIZE)
-        monkeypatch.setattr(Payload, "remainder", evicting)
+        monkeypatch.setattr(Payload, "finish", evicting)
         assert value(await caller.step(name, SIZE)) == 1
         assert evicted
     async with direct(redis.url) as caller:

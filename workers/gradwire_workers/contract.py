@@ -3,7 +3,7 @@
 from gradwire_workers.commands.messages import Command, IfExists, Reply, TensorLimits
 from gradwire_workers.commands.requests import Fork
 from gradwire_workers.commands.verbs import VERBS, Verb
-from gradwire_workers.federation.settings import ClientName
+from gradwire_workers.federation.clients import ClientName
 from gradwire_workers.rules import catalog, schedule_catalog
 from gradwire_workers.runtime.schema import Count
 from gradwire_workers.session.settings import FloatName

@@ -30,6 +30,7 @@ from gradwire_workers.runtime import garbage, machine, names
 from gradwire_workers.runtime.tasks import Tasks
 from gradwire_workers.store import index
 from gradwire_workers.store.blobs.payload import Payload
+from gradwire_workers.store.blobs.redis import RedisBlobs
 
 _DRAIN_S = 30.0
 _CLEAN_UP_S = 2.0
@@ -57,6 +58,7 @@ class Fleet:
 
     def __init__(self, link: Link, options: Options) -> None:
         self.link = link
+        self._blobs = RedisBlobs(link)
         self._durability = options.durability
         self.id = options.process_id or f"{host()}-{os.getpid()}-{secrets.token_hex(3)}"
         self.backend = None if options.device is None else backends.select(options.device)
@@ -64,8 +66,8 @@ class Fleet:
         self._inbox = None
         if self.backend:
             capacity = options.memory_bytes or machine.session_memory(self.backend.memory_bytes)
-            self._engine = Engine(link, self.backend, capacity, self.id)
-            self._inbox = Inbox(link, self._engine)
+            self._engine = Engine(link, self._blobs, self.backend, capacity, self.id)
+            self._inbox = Inbox(link, self._blobs, self._engine)
         self._cleanups = Tasks()
         self._loops = Tasks()
         self._roster = Roster(link, self.id, self._engine)
@@ -91,7 +93,8 @@ class Fleet:
     def banner(self) -> list[str]:
         """Lines that say how this process is set up."""
         device = f"{self.backend.name} ({self.backend.reason})" if self.backend else "none (--no-worker)"
-        replicas = f", confirmed by {count} replica(s)" if (count := self.link.quorum.full) else ""
+        count = self.link.quorum.full
+        replicas = f", confirmed by {count} replica(s)" if count else ""
         return [
             f"device      {device}",
             f"durability  {self._durability}{replicas}",
@@ -100,7 +103,7 @@ class Fleet:
 
     def payload(self, session: str, buffer: Tensor) -> Payload:
         """A write's body. Report its progress with `advance`, and hand it to `submit` or `release`."""
-        return Payload(self.link, session, buffer)
+        return Payload(self._blobs, session, buffer)
 
     def release(self, payload: Payload) -> None:
         if payload.needs_discard:

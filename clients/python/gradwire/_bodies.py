@@ -99,5 +99,7 @@ class Reported:
         sent = 0
         for part in self.body.parts:
             for start in range(0, len(part), _PIECE_BYTES):
-                yield (piece := part[start : start + _PIECE_BYTES])
-                self.progress(sent := sent + len(piece), self.body.size)
+                piece = part[start : start + _PIECE_BYTES]
+                yield piece
+                sent += len(piece)
+                self.progress(sent, self.body.size)

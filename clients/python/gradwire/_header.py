@@ -59,7 +59,7 @@ def write(fields: Mapping[str, Any], layout: Layout) -> tuple[bytes, Table]:
 
 
 def read(header: bytes) -> tuple[Fields, Table]:
-    # The fields change from step to step, so they are cut out of what the cache is asked for.
+    # The fields change from step to step, so they are cut out of the header before it is looked up.
     if lead := _leading_fields(header):
         header = b"".join((_LEAD, b'""', header[lead.end() :].rstrip(b" ")))
     text, table = (_read_table if len(header) <= _CACHED_BYTES else _read_table.__wrapped__)(header)
@@ -71,7 +71,7 @@ def read(header: bytes) -> tuple[Fields, Table]:
             raise ValueError("it is not a JSON object")
         if _has_long_digits(text):
             fields = plain(json.loads(text, parse_int=_within_64_bits))
-        # Each name has a colon, so only a spare colon calls for the slow search for a repeated name.
+        # A repeated name would leave more colons than fields. Only then is the slow search needed.
         if text.count(":") != len(fields):
             refuse_repeats(where, text)
     except _BAD_JSON as error:

@@ -55,7 +55,7 @@ class Participant:
         self.errors: dict[str, Tensor] = {}
         self.own: Parameters | None = None  # in elastic mode a client goes on from its own parameters
         self.place = (0, 0)  # the version and the round, as last seen
-        self.sat_out: tuple[int, int] | None = None
+        self.sat_out: tuple[int, int] | None = None  # a place that it was offered, and did not contribute to
         self.awaited: int | None = None  # the version of an open round that it has contributed to
 
     def next_base(self) -> Plan[Parameters | None]:
@@ -63,46 +63,58 @@ class Participant:
         start = time.monotonic()
         end = start + self._timeout_s
         wait_s = min(_FIRST_POLL_S + 2 * self._usual_wait_s, _LONGEST_POLL_S)
-        base = None
-        awaited = self.awaited
-        after = self.awaited
+        contributed_to = self.awaited
         self.awaited = None
+        after = contributed_to
+        base = None
         while True:
             if after is not None:
                 base = yield from self.session._poll(after, max(0, min(wait_s, end - time.monotonic())))
                 wait_s = min(2 * wait_s, _LONGEST_POLL_S)
-            if base is not None and after == awaited and base.info.get("revision") == self._admitted_under:
+            if base and after == contributed_to and base.info.get("revision") == self._admitted_under:
+                # Its round has closed and nothing else has changed, so the status would tell nothing new.
                 self.place = base.version, base.info["round"]
                 self._usual_wait_s = max(time.monotonic() - start, 0.8 * self._usual_wait_s)
                 return base if base.version < self._last_version else None
             status = yield from self.session._status()
             if status["id"] != self.status.get("id"):
                 base = None
-                self.own = None
-                self.sat_out = None
-                self.errors = {}
-            if status["mode"] != "elastic":
-                self.own = None
-            self.status = status
-            self.place = (status["version"], (status["round"] or {}).get("number", 0))
-            self._require_usable(status["mode"])
+            self._note_status(status)
             if status["version"] >= self._last_version:
                 return None
             if self._may_contribute(status):
                 self._admitted_under = status["revision"]
-                if self.own is not None and self.own.keys() == status["tensors"].keys():
-                    return self.own
-                if base is None or base.version < status["version"]:
-                    base = yield from self.session._parameters()
-                if base.keys() != status["tensors"].keys():  # it changed between the two reads
-                    base = None
-                    after = None
-                    continue
-                base.update(self.own or {})
-                return base if base.version < self._last_version else None
-            if time.monotonic() >= end:
+                base = yield from self._base_for(status, base)
+                if base:
+                    return base if base.version < self._last_version else None
+                after = None
+            elif time.monotonic() >= end:
                 raise TimeoutError(f"client {self.client!r} had no round to join in {self._timeout_s} s")
-            after = status["version"] if status["tensors"] else -1
+            else:
+                after = status["version"] if status["tensors"] else -1
+
+    def _note_status(self, status: Json) -> None:
+        if status["id"] != self.status.get("id"):  # Nothing of a replaced session carries over.
+            self.own = None
+            self.sat_out = None
+            self.errors = {}
+        if status["mode"] != "elastic":
+            self.own = None
+        self.status = status
+        self.place = (status["version"], (status["round"] or {}).get("number", 0))
+        self._require_usable(status["mode"])
+
+    def _base_for(self, status: Json, polled: Parameters | None) -> Plan[Parameters | None]:
+        """What to train from, or None if the session's tensors have changed since the status."""
+        if self.own and self.own.keys() == status["tensors"].keys():
+            return self.own
+        base = polled
+        if base is None or base.version < status["version"]:
+            base = yield from self.session._parameters()
+        if base.keys() != status["tensors"].keys():
+            return None
+        base.update(self.own or {})
+        return base
 
     def _require_usable(self, mode: str | None) -> None:
         if mode is None:

@@ -84,7 +84,7 @@ class Server:
         With `outage_s` it tries for that long rather than `retry_s`, and logs that it is waiting.
         """
         url = f"{self.url}/v1{path}"
-        if query and (given := {name: value for name, value in query.items() if value is not None}):
+        if given := {name: value for name, value in (query or {}).items() if value is not None}:
             url += f"?{urlencode(given)}"
         headers = [*self.headers]
         if body:

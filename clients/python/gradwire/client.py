@@ -40,7 +40,7 @@ class Session(SessionCalls):
         `compression` is "float16", "bfloat16" or "int8"; what it rounds away goes with the next upload.
         """
         participant = Participant(self, client, **options)
-        while (base := self._io.run(participant.next_base())) is not None:
+        while base := self._io.run(participant.next_base()):
             turn = Round(participant, base)
             turn._io = self._io
             yield turn
@@ -110,7 +110,7 @@ class AsyncSession(SessionCalls):
     async def rounds(self, client: str, **options: Unpack[LoopOptions]) -> AsyncIterator[AsyncRound]:
         """`Session.rounds`, for `async for`."""
         participant = Participant(self, client, **options)
-        while (base := await self._io.run(participant.next_base())) is not None:
+        while base := await self._io.run(participant.next_base()):
             turn = AsyncRound(participant, base)
             turn._io = self._io
             yield turn

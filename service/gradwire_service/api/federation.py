@@ -1,11 +1,12 @@
 """Federated contributions, and steering the open round."""
 
-from fastapi import Request, Response
+from fastapi import Response
 from pydantic import Field
 
 from gradwire_service.api import schemas, submit
 from gradwire_service.http import admission
-from gradwire_service.http.routing import connection_of, context_of, header_of, route, session_of
+from gradwire_service.http.request import HttpRequest
+from gradwire_service.http.routing import route
 from gradwire_workers.contract import VERBS
 
 
@@ -19,21 +20,21 @@ class Contributed(schemas.Written):
 
 
 @route("POST", "/v1/sessions/{name}/updates", {200: Contributed}, body=VERBS["contribute"])
-async def contribute(request: Request) -> Response:
+async def contribute(request: HttpRequest) -> Response:
     """Contribute to a federated session
 
     Send one of `parameters`, `deltas` and `gradients`. Once it is answered, the contribution is durable.
     Then wait for the next version with `GET parameters?after=`.
     """
-    size = int(header_of(request, b"content-length") or 0)
-    if not admission.LEAST_BYTES <= size <= context_of(request).config.body_bytes:
+    size = int(request.header(b"content-length") or 0)
+    if not admission.LEAST_BYTES <= size <= request.context.config.body_bytes:
         return await submit.run(request, "contribute")
-    async with admission.limiter_for(session_of(request)).entered(connection_of(request), size):
+    async with admission.limiter_for(request.session_name).entered(request.peer, size):
         return await submit.run(request, "contribute")
 
 
 @route("POST", "/v1/sessions/{name}/round", {200: schemas.Written}, body=VERBS["round"])
-async def steer_round(request: Request) -> Response:
+async def steer_round(request: HttpRequest) -> Response:
     """Close or abandon the open round, or set its cohort
 
     Abandoning drops the round's contributions and leaves the version as it is.

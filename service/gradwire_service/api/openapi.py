@@ -11,13 +11,17 @@ from pydantic.json_schema import models_json_schema
 from gradwire import codec
 from gradwire_service.api import OPERATIONS
 from gradwire_service.api.schemas import Problem
-from gradwire_service.http.responses import JSON
+from gradwire_service.http.responses import JSON, PROBLEM
 from gradwire_service.http.routing import Operation
-from gradwire_service.http.uvicorn_peer import PROBLEM
 from gradwire_workers.contract import Verb
 from gradwire_workers.runtime import names
 
 _SCHEMAS = "#/components/schemas/"
+# Two models are called Read, so pydantic names them by their modules. Generated clients use these names.
+_PUBLISHED_NAMES = {
+    "gradwire_service__api__schemas__": "gradwire_service__replies__",
+    "gradwire_workers__commands__requests__": "gradwire_workers__session__requests__",
+}
 _TENSOR = {
     "description": "A number, nested lists of numbers, or flat row-major data with a shape.",
     "anyOf": [
@@ -51,6 +55,13 @@ _WRITE_HEADERS: dict[str, tuple[str, dict[str, Any]]] = {
 
 
 def document() -> dict[str, Any]:
+    text = json.dumps(_generated())
+    for generated, published in _PUBLISHED_NAMES.items():
+        text = text.replace(generated, published)
+    return dict(json.loads(text))
+
+
+def _generated() -> dict[str, Any]:
     models: list[type[BaseModel]] = [Problem]
     operations = [operation for operation in OPERATIONS if operation.documented]
     for operation in operations:

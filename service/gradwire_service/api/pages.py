@@ -5,10 +5,11 @@ from functools import cache
 from importlib.resources import files
 from pathlib import Path
 
-from fastapi import Request, Response
+from fastapi import Response
 from fastapi.responses import RedirectResponse
 
 from gradwire.errors import NotFound
+from gradwire_service.http.request import HttpRequest
 from gradwire_service.http.routing import route
 from gradwire_workers.runtime.schema import quoted
 
@@ -37,7 +38,7 @@ def _read(path: Path) -> tuple[bytes, str]:
     return content, f'"{hashlib.sha256(content).hexdigest()[:32]}"'
 
 
-def _file(request: Request, name: str) -> Response:
+def _file(request: HttpRequest, name: str) -> Response:
     path = _paths().get(name)
     if path is None:
         raise NotFound(f"there is no file {quoted(name)}")
@@ -55,22 +56,22 @@ def _file(request: Request, name: str) -> Response:
 
 
 @route("GET", "/", {}, documented=False)
-async def dashboard(request: Request) -> Response:
+async def dashboard(request: HttpRequest) -> Response:
     return _file(request, "index.html")
 
 
 @route("GET", "/docs", {}, documented=False)
-async def api_reference(request: Request) -> Response:
+async def api_reference(request: HttpRequest) -> Response:
     if request.scope["raw_path"].endswith(b"/"):  # links are relative, to work under a proxy's prefix
         return RedirectResponse("../docs")
     return _file(request, "docs.html")
 
 
 @route("GET", "/favicon.ico", {}, documented=False)
-async def icon(request: Request) -> Response:
+async def icon(request: HttpRequest) -> Response:
     return _file(request, "icon.svg")
 
 
 @route("GET", "/static/{file:path}", {}, documented=False)
-async def static_file(request: Request) -> Response:
+async def static_file(request: HttpRequest) -> Response:
     return _file(request, request.path_params["file"])

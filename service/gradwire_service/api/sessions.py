@@ -1,12 +1,13 @@
 """A session's life: creation, status, settings, history, checkpoints, forks and deletion."""
 
-from fastapi import Request, Response
+from fastapi import Response
 from pydantic import Field
 
 from gradwire import codec
 from gradwire_service.api import schemas, submit
 from gradwire_service.http import bodies, responses
-from gradwire_service.http.routing import context_of, fleet_of, query_of, route, session_of
+from gradwire_service.http.request import HttpRequest
+from gradwire_service.http.routing import route
 from gradwire_workers.contract import VERBS, Count, Fork, IfExists, Verb
 from gradwire_workers.runtime.schema import Model
 
@@ -43,30 +44,30 @@ class Paging(Model):
 
 
 @route("GET", "/v1/sessions", {200: schemas.SessionList}, query=Listing)
-async def list_sessions(request: Request) -> Response:
+async def list_sessions(request: HttpRequest) -> Response:
     """List sessions, in order of name"""
-    query = query_of(request, Listing)
-    page = await fleet_of(request).sessions(query.after, query.search, min(query.limit, _LONGEST_PAGE))
+    query = request.query(Listing)
+    page = await request.fleet.sessions(query.after, query.search, min(query.limit, _LONGEST_PAGE))
     return responses.json(page)
 
 
 @route("PUT", _SESSION, _CREATED, body=VERBS["create"], query=Creating)
-async def create_session(request: Request) -> Response:
+async def create_session(request: HttpRequest) -> Response:
     """Create a session
 
     A name in use gets 409, so that a script run twice never trains on from old state unawares.
     """
-    return await submit.run(request, "create", if_exists=query_of(request, Creating).if_exists)
+    return await submit.run(request, "create", if_exists=request.query(Creating).if_exists)
 
 
 @route("GET", _SESSION, {200: schemas.Status})
-async def get_session(request: Request) -> Response:
+async def get_session(request: HttpRequest) -> Response:
     """Describe a session"""
-    return await responses.render(await fleet_of(request).submit(submit.command_of(request, "status")), False)
+    return await responses.render(await request.fleet.submit(submit.command_of(request, "status")), False)
 
 
 @route("PATCH", _SESSION, {200: schemas.Status}, body=VERBS["configure"])
-async def configure_session(request: Request) -> Response:
+async def configure_session(request: HttpRequest) -> Response:
     """Change settings
 
     `optimizer` and `federation` are merged into the present ones; any other setting is replaced.
@@ -75,57 +76,57 @@ async def configure_session(request: Request) -> Response:
 
 
 @route("DELETE", _SESSION, {204: None}, query=Deleting)
-async def delete_session(request: Request) -> Response:
+async def delete_session(request: HttpRequest) -> Response:
     """Delete a session, ending its waits and tokens"""
-    command = submit.command_of(request, "delete", session_id=query_of(request, Deleting).id)
-    return await responses.render(await fleet_of(request).submit(command), False)
+    command = submit.command_of(request, "delete", session_id=request.query(Deleting).id)
+    return await responses.render(await request.fleet.submit(command), False)
 
 
 @route("GET", f"{_SESSION}/history", {200: schemas.History}, query=Paging)
-async def get_history(request: Request) -> Response:
+async def get_history(request: HttpRequest) -> Response:
     """Read the record of each version, oldest first"""
-    query = query_of(request, Paging)
+    query = request.query(Paging)
     limit = min(query.limit, _LONGEST_HISTORY_PAGE)
-    return responses.json(await fleet_of(request).history(session_of(request), query.after, limit))
+    return responses.json(await request.fleet.history(request.session_name, query.after, limit))
 
 
 @route("POST", f"{_SESSION}/history", {200: schemas.Written}, body=VERBS["report"])
-async def report_metrics(request: Request) -> Response:
+async def report_metrics(request: HttpRequest) -> Response:
     """Add evaluation metrics to a version"""
     return await submit.run(request, "report")
 
 
 @route("GET", f"{_SESSION}/checkpoint", {200: codec.MEDIA_TYPE})
-async def get_checkpoint(request: Request) -> Response:
+async def get_checkpoint(request: HttpRequest) -> Response:
     """Export the session as one safetensors file"""
-    async with context_of(request).exports:
-        reply = await fleet_of(request).submit(submit.command_of(request, "checkpoint"))
+    async with request.context.exports:
+        reply = await request.fleet.submit(submit.command_of(request, "checkpoint"))
     return await responses.render(reply, True)
 
 
 @route("PUT", f"{_SESSION}/checkpoint", _CREATED, body=VERBS["restore"], query=Creating)
-async def restore_checkpoint(request: Request) -> Response:
+async def restore_checkpoint(request: HttpRequest) -> Response:
     """Create a session from a checkpoint"""
-    return await submit.run(request, "restore", if_exists=query_of(request, Creating).if_exists)
+    return await submit.run(request, "restore", if_exists=request.query(Creating).if_exists)
 
 
 @route("POST", f"{_SESSION}/load", {200: schemas.Status}, body=VERBS["load"], query=Loading)
-async def load_checkpoint(request: Request) -> Response:
+async def load_checkpoint(request: HttpRequest) -> Response:
     """Load a checkpoint into a session
 
     Its tensors, state, `optimizer` and `groups` become the next version. The session keeps its id, history,
     tokens and other settings.
     """
-    return await submit.run(request, "load", fields=query_of(request, Loading).model_dump(exclude_none=True))
+    return await submit.run(request, "load", fields=request.query(Loading).model_dump(exclude_none=True))
 
 
 @route("POST", f"{_SESSION}/fork", _CREATED, body=Verb(Fork), query=Creating)
-async def fork_session(request: Request) -> Response:
+async def fork_session(request: HttpRequest) -> Response:
     """Create a session from this one
 
     Any settings given are changed in the new one. A tensor whose rule changes starts with fresh state.
     """
-    command = submit.command_of(request, "checkpoint", if_exists=query_of(request, Creating).if_exists)
+    command = submit.command_of(request, "checkpoint", if_exists=request.query(Creating).if_exists)
     body = await bodies.receive(request, ())
-    async with context_of(request).exports:
-        return await responses.render(await fleet_of(request).fork(command, body.data), False)
+    async with request.context.exports:
+        return await responses.render(await request.fleet.fork(command, body.data), False)

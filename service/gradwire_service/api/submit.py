@@ -2,23 +2,24 @@
 
 from typing import Any
 
-from fastapi import Request, Response
+from fastapi import Response
 from msgspec.structs import replace
 
 from gradwire.dtypes import Tensor
 from gradwire.errors import Invalid
 from gradwire_service.http import access, bodies, responses
-from gradwire_service.http.routing import NoQuery, context_of, fleet_of, header_of, query_of, session_of
+from gradwire_service.http.request import HttpRequest
+from gradwire_service.http.routing import NoQuery
 from gradwire_workers.contract import VERBS, Command, Payload
 
 _LONGEST_KEY = 255
 _STATES = 8
 
 
-def idempotency_of(request: Request) -> tuple[str, int]:
+def idempotency_of(request: HttpRequest) -> tuple[str, int]:
     # The header is a quoted string by its draft standard, and a bare one by common use.
-    key = header_of(request, b"idempotency-key").strip('"')
-    sequence = header_of(request, b"idempotency-sequence") or "0"
+    key = request.header(b"idempotency-key").strip('"')
+    sequence = request.header(b"idempotency-sequence") or "0"
     if len(key) > _LONGEST_KEY:
         raise Invalid(f"an Idempotency-Key has at most {_LONGEST_KEY} characters")
     if not (sequence.isascii() and sequence.isdecimal() and len(sequence) < 16):
@@ -26,29 +27,29 @@ def idempotency_of(request: Request) -> tuple[str, int]:
     return key, int(sequence)
 
 
-def command_of(request: Request, verb: str, **options: Any) -> Command:
+def command_of(request: HttpRequest, verb: str, **options: Any) -> Command:
     if not options and request.scope["query_string"]:
-        query_of(request, NoQuery)
+        request.query(NoQuery)
     command = Command(
         verb,
-        session_of(request),
+        request.session_name,
         *idempotency_of(request),
-        minimal="return=minimal" in header_of(request, b"prefer"),
-        limits=context_of(request).config.tensor_limits,
+        minimal="return=minimal" in request.header(b"prefer"),
+        limits=request.context.config.tensor_limits,
         **options,
     )
     if verb in ("restore", "load", "checkpoint"):
         # A checkpoint lists each tensor's state too, and must go back in if the tensors themselves did.
         command.limits = replace(command.limits, header_bytes=_STATES * command.limits.header_bytes)
-    if participant := request.scope.get("gradwire.participant"):
+    if participant := request.participant:
         command.client = participant.client
         command.session_id = participant.session_id
     return command
 
 
-async def run(request: Request, verb: str, **options: Any) -> Response:
+async def run(request: HttpRequest, verb: str, **options: Any) -> Response:
     """Serves a request whose body is the verb's."""
-    fleet = fleet_of(request)
+    fleet = request.fleet
     command = command_of(request, verb, **options)
     staged: list[Payload] = []
 
@@ -59,7 +60,7 @@ async def run(request: Request, verb: str, **options: Any) -> Response:
     try:
         body = await bodies.receive(request, VERBS[verb].tensors, stage)
         if command.client is not None:
-            await access.confirm(request.scope)
+            await access.confirm(request)
     except BaseException:
         for payload in staged:
             fleet.release(payload)

@@ -3,12 +3,13 @@
 from functools import cache
 from typing import Any
 
-from fastapi import Request, Response
+from fastapi import Response
 
 from gradwire.errors import Error, Unavailable
 from gradwire_service.api import metrics, schemas
 from gradwire_service.http import responses
-from gradwire_service.http.routing import fleet_of, route
+from gradwire_service.http.request import HttpRequest
+from gradwire_service.http.routing import route
 from gradwire_workers.contract import catalog, schedule_catalog
 
 
@@ -18,32 +19,32 @@ def _catalog() -> dict[str, Any]:
 
 
 @route("GET", "/v1/optimizers", {200: schemas.Catalog})
-async def list_optimizers(request: Request) -> Response:
+async def list_optimizers(request: HttpRequest) -> Response:
     """List every rule and schedule, with the schema of its settings"""
     return responses.json(_catalog())
 
 
 @route("GET", "/v1/workers", {200: schemas.Workers})
-async def list_workers(request: Request) -> Response:
+async def list_workers(request: HttpRequest) -> Response:
     """List the live workers"""
-    return responses.json({"workers": await fleet_of(request).workers()})
+    return responses.json({"workers": await request.fleet.workers()})
 
 
 @route("GET", "/healthz", {200: schemas.Health})
-async def health(request: Request) -> Response:
+async def health(request: HttpRequest) -> Response:
     """Whether this process answers"""
     return responses.json({"status": "ok"})
 
 
 @route("GET", "/readyz", {200: schemas.Health})
-async def readiness(request: Request) -> Response:
+async def readiness(request: HttpRequest) -> Response:
     """Whether Redis answers, a worker is alive and the background jobs run"""
     try:
-        workers = await fleet_of(request).workers()
+        workers = await request.fleet.workers()
     except Error:
         # This route needs no key, so it names no address.
         raise Unavailable("Redis does not answer, or refuses this server") from None
-    if failing := fleet_of(request).failing_jobs():
+    if failing := request.fleet.failing_jobs():
         raise Unavailable(f"the {failing[0]} job is failing; the server's log has the cause")
     if not workers:
         raise Unavailable("no worker is alive; start one with `gradwire worker`")
@@ -51,6 +52,6 @@ async def readiness(request: Request) -> Response:
 
 
 @route("GET", "/metrics", {200: "text/plain"})
-async def get_metrics(request: Request) -> Response:
+async def get_metrics(request: HttpRequest) -> Response:
     """Metrics for Prometheus"""
-    return metrics.exposition(fleet_of(request).last_known_workers())
+    return metrics.exposition(request.fleet.last_known_workers())

@@ -3,20 +3,15 @@
 import asyncio
 from contextlib import suppress
 
-from fastapi import Request, Response
+from fastapi import Response
 from pydantic import Field
 
 from gradwire_service.api import schemas, submit
 from gradwire_service.http import responses
 from gradwire_service.http.budget import Hold
+from gradwire_service.http.request import HttpRequest
 from gradwire_service.http.routing import (
-    connection_of,
-    context_of,
-    fleet_of,
-    has_room,
-    query_of,
     route,
-    session_of,
 )
 from gradwire_workers.contract import VERBS, Count, FloatName, Reply
 from gradwire_workers.runtime.schema import Model
@@ -38,7 +33,7 @@ class Setting(Model):
 
 
 @route("POST", "/v1/sessions/{name}/step", {200: schemas.Stepped}, body=VERBS["step"])
-async def step(request: Request) -> Response:
+async def step(request: HttpRequest) -> Response:
     """Apply gradients
 
     Returns the tensors that were stepped, once the step is durable.
@@ -47,14 +42,14 @@ async def step(request: Request) -> Response:
 
 
 @route("GET", "/v1/sessions/{name}/parameters", {200: schemas.Read, 204: None}, query=Waiting)
-async def get_parameters(request: Request) -> Response:
+async def get_parameters(request: HttpRequest) -> Response:
     """Read all parameters
 
     With `after`, waits for a later version, and answers 204 if none came.
     """
-    query = query_of(request, Waiting)
-    reads = fleet_of(request).reads
-    name = session_of(request)
+    query = request.query(Waiting)
+    reads = request.fleet.reads
+    name = request.session_name
     if query.after is None:
         reply = await reads.current(name, query.dtype)
     elif later := await _wait(request, query.after, query):
@@ -64,21 +59,26 @@ async def get_parameters(request: Request) -> Response:
     return await responses.render(reply, responses.wants_binary(request, False))
 
 
-async def _wait(request: Request, after: int, query: Waiting) -> Reply | None:
+async def _wait(request: HttpRequest, after: int, query: Waiting) -> Reply | None:
     """Holds one of the places for polls, until the wait ends or the client hangs up."""
-    connection = connection_of(request)
-    place = Hold(context_of(request).polls)
-    place.owner = connection.hold.owner
+    place = Hold(request.context.polls)
+    place.owner = request.participant
     wait_s = min(query.wait, _LONGEST_WAIT_S)
+    hung_up = asyncio.create_task(request.until_disconnected())
     try:
         with suppress(TimeoutError):
-            async with asyncio.timeout(0 if connection.transport.is_closing() else None) as patience:
-                connection.when_lost = lambda: None if patience.expired() else patience.reschedule(0)
+            async with asyncio.timeout(None) as patience:
+
+                def give_up(_: object) -> None:
+                    with suppress(RuntimeError):  # The wait has ended by itself.
+                        patience.reschedule(0)
+
+                hung_up.add_done_callback(give_up)
                 await place.take(1 if wait_s else 0)
-                return await fleet_of(request).reads.after(session_of(request), query.dtype, after, wait_s)
+                return await request.fleet.reads.after(request.session_name, query.dtype, after, wait_s)
         return None
     finally:
-        connection.when_lost = None
+        hung_up.cancel()
         place.release()
 
 
@@ -89,19 +89,19 @@ async def _wait(request: Request, after: int, query: Waiting) -> Reply | None:
     body=VERBS["set_parameters"],
     query=Setting,
 )
-async def set_parameters(request: Request) -> Response:
+async def set_parameters(request: HttpRequest) -> Response:
     """Set parameters
 
     The optimizer's state is kept. A model's own safetensors file can be sent as it is.
     """
-    fields = query_of(request, Setting).model_dump(exclude_none=True)
+    fields = request.query(Setting).model_dump(exclude_none=True)
     return await submit.run(request, "set_parameters", fields=fields)
 
 
 @route("POST", "/v1/sessions/{name}/read", {200: schemas.Read}, body=VERBS["read"])
-async def read(request: Request) -> Response:
+async def read(request: HttpRequest) -> Response:
     """Read chosen tensors or rows"""
     response = await submit.run(request, "read")
-    if not has_room(request, response):
-        raise context_of(request).memory.refusal()
+    if not responses.has_room(request, response):
+        raise request.context.memory.refusal()
     return response

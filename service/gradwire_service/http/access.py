@@ -6,10 +6,9 @@ import ipaddress
 from functools import lru_cache
 from urllib.parse import unquote, urlsplit
 
-from starlette.types import Scope
-
 from gradwire.errors import Forbidden, Unauthorized
 from gradwire_service.config import Config
+from gradwire_service.http.request import HttpRequest
 from gradwire_workers import tokens
 from gradwire_workers.runtime.schema import quoted
 
@@ -78,20 +77,20 @@ def _is_own(host: bytes, bound: str) -> bool:
         return False
 
 
-async def admit_participant(scope: Scope, token: str) -> None:
-    participant = await tokens.verify(scope["gradwire.context"].fleet, token)
-    name, _, rest = scope["path"].removeprefix(_SESSIONS).partition("/")
-    if (scope["method"], rest) not in _FOR_PARTICIPANTS or unquote(name) != participant.session:
+async def admit_participant(request: HttpRequest, token: str) -> None:
+    participant = await tokens.verify(request.fleet, token)
+    name, _, rest = request.scope["path"].removeprefix(_SESSIONS).partition("/")
+    if (request.method, rest) not in _FOR_PARTICIPANTS or unquote(name) != participant.session:
         raise Forbidden(
             f"this token is good only for session {quoted(participant.session)}: for its status and "
             f"parameters, and for contributing to it as {quoted(participant.client)}"
         )
-    scope["gradwire.token"] = token
-    scope["gradwire.participant"] = participant
-    scope["gradwire.connection"].hold.owner = participant
+    request.token = token
+    request.participant = participant
+    request.hold.owner = participant
 
 
-async def confirm(scope: Scope) -> None:
-    """A token may have been revoked, or its session replaced, during an upload or a wait."""
-    if token := scope.get("gradwire.token"):
-        await tokens.verify(scope["gradwire.context"].fleet, token)
+async def confirm(request: HttpRequest) -> None:
+    """Verifies the token again: it may have been revoked during an upload or a wait."""
+    if request.token:
+        await tokens.verify(request.fleet, request.token)

@@ -9,7 +9,7 @@ import weakref
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 
-from gradwire_service.http.uvicorn_peer import Connection
+from gradwire_service.http.peer import Peer
 
 LEAST_BYTES = 1 << 20
 _PLACES = 4
@@ -18,26 +18,26 @@ _BYTES_A_SECOND = 400e6  # about as fast as a worker commits
 
 class UploadLimiter:
     def __init__(self) -> None:
-        self._inside: list[Connection] = []
+        self._inside: list[Peer] = []
         self._queue = asyncio.Lock()
         self._left = asyncio.Event()
 
     @asynccontextmanager
-    async def entered(self, connection: Connection, size: int) -> AsyncIterator[None]:
+    async def entered(self, peer: Peer, size: int) -> AsyncIterator[None]:
         async with self._queue:
             while len(self._inside) >= _PLACES:
                 self._left.clear()
                 with suppress(TimeoutError):
                     async with asyncio.timeout(size / _BYTES_A_SECOND):
                         await self._left.wait()
-                # Slow senders hold up nobody: while the worker has nothing to do, more come in.
-                if all(other.cycle.more_body for other in self._inside):
+                # If all those inside are still uploading, the worker is idle, so one more may come in.
+                if all(other.more_body for other in self._inside):
                     break
-            self._inside.append(connection)
+            self._inside.append(peer)
         try:
             yield
         finally:
-            self._inside.remove(connection)
+            self._inside.remove(peer)
             self._left.set()
 
 

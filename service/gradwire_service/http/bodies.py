@@ -5,12 +5,11 @@ from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
-from fastapi import Request
-
 from gradwire import buffers, codec
 from gradwire.dtypes import Tensor
-from gradwire.errors import TooLarge, Unreadable, UnsupportedMediaType
-from gradwire_service.http.routing import connection_of, context_of, header_of
+from gradwire.errors import TooLarge, UnsupportedMediaType
+from gradwire_service.http.peer import next_piece
+from gradwire_service.http.request import HttpRequest
 from gradwire_service.json import reader, tensors
 from gradwire_service.limits import SMALL_BYTES, Limits
 from gradwire_workers.contract import Payload
@@ -35,9 +34,9 @@ class Body:
     flat: Collection[str] = ()
 
 
-def is_binary(request: Request) -> bool:
-    kind = header_of(request, b"content-type").partition(";")[0].strip().lower()
-    if header_of(request, b"content-encoding") not in ("", "identity"):
+def is_binary(request: HttpRequest) -> bool:
+    kind = request.header(b"content-type").partition(";")[0].strip().lower()
+    if request.header(b"content-encoding") not in ("", "identity"):
         raise UnsupportedMediaType("compressed bodies are not read; send it without Content-Encoding")
     if kind in BINARY_TYPES or kind in _JSON_TYPES or kind.endswith("+json"):
         return kind in BINARY_TYPES
@@ -47,37 +46,38 @@ def is_binary(request: Request) -> bool:
     )
 
 
-async def receive(request: Request, tensor_fields: Collection[str], stage: Stage | None = None) -> Body:
+async def receive(request: HttpRequest, tensor_fields: Collection[str], stage: Stage | None = None) -> Body:
     """`stage` is called with the final buffer, as early as it exists, so that staging overlaps the upload."""
     binary = is_binary(request)
-    declared = header_of(request, b"content-length")
+    declared = request.header(b"content-length")
     if declared:
         _require_within(request, int(declared), binary, tensor_fields)
         if int(declared) > SMALL_BYTES:
-            await connection_of(request).hold.take(int(declared) * (1 if binary else 2))
+            await request.hold.take(int(declared) * (1 if binary else 2))
         data = buffers.allocate(int(declared))
-        await _fill(request, data, stage(data) if stage and binary else None)
+        report = stage(data).advance if stage and binary else lambda _: None
+        await request.peer.read_into(request.receive, data.data, report)
     else:
         data = await _gather(request, binary, tensor_fields)
-    # A model's file, sent with curl's default type. JSON cannot hold a zero byte, so this is no guess.
+    # curl sends a model's file under its default type. Only safetensors starts so: JSON has no zero bytes.
     if binary or data[4:9].tobytes() == b"\0\0\0\0{":
         body = Body(data, True)
     elif data.size <= _ON_THE_LOOP_BYTES:
-        body = _transcode(data, tensor_fields, context_of(request).config.limits)
+        body = _transcode(data, tensor_fields, request.context.config.limits)
     else:
         loop = asyncio.get_running_loop()
-        context = context_of(request)
+        context = request.context
         need = data.size + _BYTES_A_NUMBER * await loop.run_in_executor(_parsers, tensors.commas, data)
         if need > context.memory.limit:
             raise _too_large(f"reading this JSON takes {need} bytes", context.memory.limit, "--max-in-flight")
-        await connection_of(request).hold.take(need)
+        await request.hold.take(need)
         body = await loop.run_in_executor(_parsers, _transcode, data, tensor_fields, context.config.limits)
     if stage and not (declared and binary):
         stage(body.data)
     return body
 
 
-async def fields(request: Request) -> codec.Fields:
+async def fields(request: HttpRequest) -> codec.Fields:
     """The body of a request that takes no tensors."""
     return codec.decode((await receive(request, ())).data)[0]
 
@@ -87,36 +87,17 @@ def _transcode(data: Tensor, tensor_fields: Collection[str], limits: Limits) -> 
     return Body(codec.pack(document.fields, document.tensors), False, document.flat)
 
 
-async def _fill(request: Request, data: Tensor, payload: Payload | None) -> None:
-    filled = 0
-
-    def report(count: int) -> None:
-        nonlocal filled
-        filled = count
-        if payload:
-            payload.advance(count)
-
-    piece, more = await _next(request)
-    data.data[: len(piece)] = piece
-    report(len(piece))
-    if more:
-        connection_of(request).fill(data.data, filled, report)
-        await _next(request)
-    if filled != data.size:  # the rest of the buffer may hold someone else's bytes
-        raise Unreadable("the body is shorter than its Content-Length")
-
-
-async def _gather(request: Request, binary: bool, tensor_fields: Collection[str]) -> Tensor:
+async def _gather(request: HttpRequest, binary: bool, tensor_fields: Collection[str]) -> Tensor:
     """A body of unknown length. Each piece is freed as it is copied into place."""
     pieces = [bytearray()]
     size = 0
     more = True
     while more:
-        piece, more = await _next(request)
+        piece, more = await next_piece(request.receive)
         size += len(piece)
         _require_within(request, size, binary, tensor_fields)
         if size > SMALL_BYTES:
-            await connection_of(request).hold.take(size if binary else 2 * size)
+            await request.hold.take(size if binary else 2 * size)
         if len(pieces[-1]) > SMALL_BYTES:
             pieces.append(bytearray())
         pieces[-1] += piece
@@ -130,15 +111,8 @@ async def _gather(request: Request, binary: bool, tensor_fields: Collection[str]
     return data
 
 
-async def _next(request: Request) -> tuple[bytes, bool]:
-    message = await request.receive()
-    if message["type"] != "http.request":
-        raise Unreadable("the connection closed before the body was whole")
-    return message["body"], message["more_body"]
-
-
-def _require_within(request: Request, size: int, binary: bool, tensor_fields: Collection[str]) -> None:
-    config = context_of(request).config
+def _require_within(request: HttpRequest, size: int, binary: bool, tensor_fields: Collection[str]) -> None:
+    config = request.context.config
     if not tensor_fields:
         limit = config.limits.fields_bytes
         flag = "--max-fields"

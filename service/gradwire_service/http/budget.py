@@ -35,7 +35,7 @@ class Budget:
         return Overloaded(f"the server is at its limit of {self.limit} {self.name}; try again shortly")
 
     def admit_waiting(self) -> None:
-        """Oldest first, but one that does not fit holds up nobody."""
+        """Lets in the waiting requests that now fit, oldest first. One that does not fit is passed over."""
         for turn, (hold, amount) in self.queue.items():
             if not turn.done() and hold.fits(amount):
                 hold.force(amount)
@@ -61,17 +61,18 @@ class Hold:
         return self._shared is not None
 
     def fits(self, amount: int) -> bool:
-        """A request that needs more than there is may still run alone."""
+        """Whether it may hold `amount` in all. A request that is alone may pass either limit."""
         budget = self._budget
         if amount <= self.amount:
             return True
         others = budget.used - self.amount
         own = 0 if self.owner is None else budget.by_owner[self.owner] - self.amount
-        return (not others or others + amount <= budget.limit) and (
-            not own or own + amount <= budget.limit // _SHARES
-        )
+        within_budget = not others or others + amount <= budget.limit
+        within_share = not own or own + amount <= budget.limit // _SHARES
+        return within_budget and within_share
 
     def force(self, amount: int) -> None:
+        """Comes to hold `amount` in all, whether or not it fits."""
         budget = self._budget
         change = amount - self.amount
         self.amount = amount
@@ -98,7 +99,10 @@ class Hold:
             raise budget.refusal()
 
     def share(self, thing: object, amount: int, *, forced: bool) -> bool:
-        """Holds `thing` instead of what it held, if there is room. However many hold it, it counts once."""
+        """Holds a reply in place of what it held, if there is room.
+
+        However many requests hold the same `thing`, its `amount` counts once.
+        """
         budget = self._budget
         if id(thing) not in budget.readers:
             if not (forced or self.fits(amount)):

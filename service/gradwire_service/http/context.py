@@ -4,7 +4,6 @@ import asyncio
 
 from gradwire_service.config import Config
 from gradwire_service.http.budget import Budget
-from gradwire_service.http.uvicorn_peer import Connections
 from gradwire_workers.fleet import Fleet
 
 _MOST_EXPORTS = 4
@@ -17,6 +16,5 @@ class Context:
         self.fleet = fleet
         self.memory = Budget(config.in_flight_bytes, "bytes in flight (--max-in-flight)", limits.queue_s)
         self.polls = Budget(limits.polls, "waiting polls (--max-polls)", limits.queue_s)
-        self.connections = Connections(limits, self.memory)
         # The size of a checkpoint is not known until it is made, so only a few are made at once.
         self.exports = asyncio.Semaphore(_MOST_EXPORTS)

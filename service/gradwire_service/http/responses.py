@@ -6,22 +6,47 @@ from functools import partial
 from typing import Any
 
 import orjson
-from fastapi import Request, Response
-from starlette.types import Receive, Scope, Send
+from fastapi import Response
+from starlette.types import Message, Receive, Scope, Send
 
 from gradwire import codec
 from gradwire.errors import Error
 from gradwire_service.http.bodies import BINARY_TYPES
-from gradwire_service.http.routing import BudgetedResponse, header_of
-from gradwire_service.http.uvicorn_peer import PROBLEM
+from gradwire_service.http.request import HttpRequest
 from gradwire_service.json import writer
 from gradwire_service.limits import SMALL_BYTES
 from gradwire_workers.contract import Reply
 
 JSON = "application/json"
+PROBLEM = "application/problem+json"
 
 _SLICE_BYTES = 1 << 20
 _TLS_SLICE_BYTES = 1 << 17  # TLS shows progress only by whole slices, and a slow reader must not seem stalled
+
+
+class BudgetedResponse(Response):
+    """A response that keeps `size` bytes of `source` in memory until it is sent. Others may share them."""
+
+    size: int
+    source: object
+
+    async def send_head(self, request: HttpRequest, send: Send, join: bool = False) -> None:
+        if self.size > SMALL_BYTES and not request.hold.is_sharing:
+            # It may overdraw the budget, since a write cannot be refused once it is made.
+            request.hold.share(self.source, self.size, forced=True)
+        head = {"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers}
+        await request.peer.send(send, head, join)
+
+
+def has_room(request: HttpRequest, response: Response) -> bool:
+    """Whether the reply to a read fits the byte budget, in which it then counts."""
+    if not isinstance(response, BudgetedResponse) or response.size <= SMALL_BYTES:
+        return True
+    return request.hold.share(response.source, response.size, forced=False)
+
+
+def _piece(body: bytes | bytearray | memoryview, more: bool) -> Message:
+    return {"type": "http.response.body", "body": body, "more_body": more}
 
 
 class BufferResponse(BudgetedResponse):
@@ -35,18 +60,17 @@ class BufferResponse(BudgetedResponse):
         self.raw_headers = [(b"content-type", media_type.encode()), (b"content-length", b"%d" % self.size)]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if self.size <= SMALL_BYTES and scope["method"] != "HEAD":
-            scope["gradwire.connection"].join_head_and_body()
-        await self.start(scope, send)
+        request = HttpRequest.of(scope)
         if self.size <= SMALL_BYTES:
-            await send({"type": "http.response.body", "body": self._data})
+            await self.send_head(request, send, join=scope["method"] != "HEAD")
+            await request.peer.send(send, _piece(self._data, more=False))
             return
-        # In slices, since uvicorn applies back-pressure only between sends. The empty one waits for the rest.
+        await self.send_head(request, send)
+        # It goes in slices, since a server applies back-pressure only between sends.
         most = _TLS_SLICE_BYTES if scope["scheme"] == "https" else _SLICE_BYTES
         for start in range(0, self.size, most):
-            part = memoryview(self._data)[start : start + most]
-            await send({"type": "http.response.body", "body": part, "more_body": True})
-        await send({"type": "http.response.body"})
+            await request.peer.send(send, _piece(memoryview(self._data)[start : start + most], more=True))
+        await request.peer.send(send, _piece(b"", more=False))  # This waits until the rest has left.
 
 
 class StreamedJsonResponse(BudgetedResponse):
@@ -60,27 +84,26 @@ class StreamedJsonResponse(BudgetedResponse):
         self.raw_headers = [(b"content-type", JSON.encode())]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        connection = scope["gradwire.connection"]
+        request = HttpRequest.of(scope)
         text = bytearray()
-        if (
-            scope["http_version"] == "1.0"
-        ):  # it has no chunks, so the text is printed once just for its length
+        if scope["http_version"] == "1.0":
+            # That version has no chunks, so the text is printed once just to learn its length.
             length = 0
             for piece in self._print():
                 length += len(piece)
                 await asyncio.sleep(0)
             self.raw_headers.append((b"content-length", b"%d" % length))
-        await self.start(scope, send)
+        await self.send_head(request, send)
         for piece in self._print():
             text += piece
             if len(text) > SMALL_BYTES:
-                await send({"type": "http.response.body", "body": text, "more_body": True})
+                await request.peer.send(send, _piece(text, more=True))
                 await asyncio.sleep(0)
                 text = bytearray()
-                if connection.transport.is_closing():
-                    connection.drop()
+                if request.peer.is_closing():
+                    request.peer.drop()
                     return
-        await send({"type": "http.response.body", "body": text})
+        await request.peer.send(send, _piece(text, more=False))
 
 
 def json(fields: Mapping[str, Any], status: int = 200) -> Response:
@@ -96,8 +119,8 @@ def problem(error: Error) -> Response:
     return response
 
 
-def wants_binary(request: Request, otherwise: bool) -> bool:
-    accept = header_of(request, b"accept")
+def wants_binary(request: HttpRequest, otherwise: bool) -> bool:
+    accept = request.header(b"accept")
     if accept == codec.MEDIA_TYPE:
         return True
     if accept in ("", "*/*"):

@@ -1,28 +1,29 @@
 """uvicorn's HTTP connection, with the bounds that it lacks: on headers, on slow peers and on their number.
 
+It is also the fast `Peer`: it reads a body straight into place, which saves a seventh of a step at 1M
+parameters. Only this file touches uvicorn's internals.
+
 No request sets a timer. One sweep looks at all connections twice a second.
 """
 
 import asyncio
-from collections.abc import Callable
 from typing import Any
 
 import httptools
 import orjson
+from starlette.types import Message, Receive, Send
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol, RequestResponseCycle
 
 from gradwire.errors import Error, Overloaded, TooLarge, TooSlow, Unreadable
 from gradwire_service.http.budget import Budget, Hold
+from gradwire_service.http.peer import PEER_KEY, Progress, next_piece, wrong_length
+from gradwire_service.http.responses import PROBLEM
 from gradwire_service.limits import HEAD_BYTES, Limits
-
-PROBLEM = "application/problem+json"
 
 SWEEP_S = 0.5
 _STALL_WHILE_WANTED_S = 3.0  # for a transfer that holds memory which others are waiting for
 _MOST_PIPELINED = 64
 _READ_BYTES = 1 << 20  # so that a piece is hashed while it is in the cache
-
-Progress = Callable[[int], None]
 
 
 class Connections:
@@ -31,12 +32,12 @@ class Connections:
     def __init__(self, limits: Limits, memory: Budget) -> None:
         self.limits = limits
         self.memory = memory
-        self.open: dict[Connection, None] = {}  # oldest first
+        self.open: dict[UvicornPeer, None] = {}  # oldest first
 
-    def protocol(self, **arguments: Any) -> "Connection":
-        return Connection(self, **arguments)
+    def protocol(self, **arguments: Any) -> "UvicornPeer":
+        return UvicornPeer(self, **arguments)
 
-    def add(self, connection: "Connection") -> None:
+    def add(self, connection: "UvicornPeer") -> None:
         if len(self.open) >= self.limits.connections:
             idle = next((other for other in self.open if other.is_idle), None)
             if idle is None:
@@ -79,20 +80,20 @@ class _Joining:
 class _Filling(asyncio.BufferedProtocol):
     """Stands in for a connection while the rest of a body is read into place, which spares three copies."""
 
-    def __init__(self, connection: "Connection", body: memoryview, filled: int, report: Progress) -> None:
+    def __init__(self, connection: "UvicornPeer", body: memoryview, filled: int, report: Progress) -> None:
         self._connection = connection
         self._body = body
-        self._filled = filled
+        self.filled = filled
         self._report = report
 
     def get_buffer(self, sizehint: int) -> memoryview:
-        return self._body[self._filled : self._filled + _READ_BYTES]
+        return self._body[self.filled : self.filled + _READ_BYTES]
 
     def buffer_updated(self, nbytes: int) -> None:
-        self._filled += nbytes
+        self.filled += nbytes
         self._connection.moved_bytes += nbytes
-        self._report(self._filled)
-        if self._filled == len(self._body):
+        self._report(self.filled)
+        if self.filled == len(self._body):
             self._let_go()
             self._connection.end_filling()
 
@@ -107,19 +108,18 @@ class _Filling(asyncio.BufferedProtocol):
         self._connection.resume_writing()
 
     def _let_go(self) -> None:
-        """The transport keeps this object, which must not keep the body."""
+        """Drops the body. The transport keeps this object alive, and would keep the body with it."""
         self._body = memoryview(b"")
         self._report = lambda _: None
 
 
-class Connection(HttpToolsProtocol):
-    """Each request finds it in its scope, as `gradwire.connection`."""
+class UvicornPeer(HttpToolsProtocol):
+    """One connection, and the `Peer` of each request on it."""
 
     def __init__(self, group: Connections, **arguments: Any) -> None:
         super().__init__(**arguments)
         self._group = group
         self.hold = Hold(group.memory)  # requests on one connection run in turn
-        self.when_lost: Callable[[], None] | None = None
         self.moved_bytes = 0  # read, or handed to the transport
         self.behind_s = 0.0
         self._swept_bytes = 0
@@ -151,9 +151,9 @@ class Connection(HttpToolsProtocol):
         """Closes, and says why if the peer is waiting for an answer that has not begun."""
         cycle = self._running
         self._group.open.pop(self, None)
-        answered = (
-            cycle and cycle.response_started and (cycle.scope is self.scope or not cycle.response_complete)
-        )
+        answered = False
+        if cycle and cycle.response_started:
+            answered = cycle.scope is self.scope or not cycle.response_complete
         if self.transport.get_write_buffer_size():
             self.transport.abort()
         elif not self.transport.is_closing():
@@ -163,14 +163,31 @@ class Connection(HttpToolsProtocol):
             self.transport.close()
         self._tell_the_request()
 
-    def join_head_and_body(self) -> None:
-        """For a body of one small piece: a packet for the head alone would wake the peer twice."""
-        if self._running:
-            self._running.transport = _Joining(self.transport)  # type: ignore[assignment]
+    @property
+    def more_body(self) -> bool:
+        return self.cycle.more_body
 
-    def fill(self, body: memoryview, filled: int, report: Progress) -> None:
-        """Reads the rest of a body of known length. The request then receives an empty last piece."""
-        self.transport.set_protocol(_Filling(self, body, filled, report))
+    def is_closing(self) -> bool:
+        return self.transport.is_closing()
+
+    async def send(self, send: Send, message: Message, join: bool = False) -> None:
+        if join and self._running:  # A packet for the head alone would wake the client twice.
+            self._running.transport = _Joining(self.transport)  # type: ignore[assignment]
+        await send(message)
+        self.moved_bytes += len(message.get("body", b""))
+
+    async def read_into(self, receive: Receive, body: memoryview, report: Progress) -> None:
+        piece, more = await next_piece(receive)
+        body[: len(piece)] = piece
+        report(len(piece))
+        filled = len(piece)
+        if more:
+            filling = _Filling(self, body, filled, report)
+            self.transport.set_protocol(filling)
+            await next_piece(receive)  # An empty last piece comes once the body is full.
+            filled = filling.filled
+        if filled != len(body):  # The rest of the buffer may hold someone else's bytes.
+            raise wrong_length()
 
     def end_filling(self) -> None:
         self.transport.set_protocol(self)
@@ -182,7 +199,10 @@ class Connection(HttpToolsProtocol):
         self.parser.set_dangerous_leniencies(lenient_data_after_close=True)  # as uvicorn does
 
     def _tell_the_request(self) -> None:
-        """uvicorn tells only the last request that was sent, which need not be the one that is running."""
+        """Tells the running request that its client has gone.
+
+        uvicorn tells only the last request that was sent, and with pipelining that is another one.
+        """
         if self._running and not self._running.response_complete:
             self._running.disconnected = True
             self._running.message_event.set()
@@ -199,8 +219,6 @@ class Connection(HttpToolsProtocol):
         self._group.open.pop(self, None)
         super().connection_lost(exc)
         self._tell_the_request()
-        if self.when_lost:
-            self.when_lost()
 
     def data_received(self, data: bytes) -> None:
         self._unset_keepalive_if_required()
@@ -215,23 +233,16 @@ class Connection(HttpToolsProtocol):
                 except httptools.HttpParserUpgrade as upgrade:
                     data = self._decline_upgrade() + data[upgrade.args[0] :]
         except httptools.HttpParserError as error:
-            cause = error.__context__
-            hint = (
-                "; percent-encode the address"
-                if isinstance(error, httptools.HttpParserInvalidURLError)
-                else ""
-            )
-            self.drop(
-                cause
-                if isinstance(cause, Error)
-                else Unreadable(f"the request is not valid HTTP: {error}{hint}")
-            )
+            self.drop(_explained(error))
         else:
             if self._head_bytes > HEAD_BYTES and self._in_request:
                 self.drop(_long_head())
 
     def _decline_upgrade(self) -> bytes:
-        """Java's client and `curl --http2` offer an upgrade, and the parser then skips their body."""
+        """The request's head again, without its offer to upgrade, for a new parser to read.
+
+        Java's client and `curl --http2` make that offer, and the parser would then skip their body.
+        """
         lines = [b"%s %s HTTP/1.1" % (self.parser.get_method(), self.url)]
         lines += [b"%s: %s" % header for header in self.headers if header[0] != b"upgrade"]
         self._restart_parser()
@@ -239,11 +250,11 @@ class Connection(HttpToolsProtocol):
         return b"\r\n".join([*lines, b"", b""])
 
     def on_headers_complete(self) -> None:
-        if (
-            self._head_bytes > HEAD_BYTES
-            and len(self.url) + sum(map(len, map(b"".join, self.headers))) > HEAD_BYTES
-        ):
-            raise _long_head()
+        # `_head_bytes` counts whole reads, which may hold some of the body, so it is only an upper bound.
+        if self._head_bytes > HEAD_BYTES:
+            head_bytes = len(self.url) + sum(len(name) + len(value) for name, value in self.headers)
+            if head_bytes > HEAD_BYTES:
+                raise _long_head()
         if len(self.pipeline) >= _MOST_PIPELINED:
             raise Overloaded(f"at most {_MOST_PIPELINED} requests may be sent ahead of their answers")
         if self.parser.should_upgrade():
@@ -251,7 +262,7 @@ class Connection(HttpToolsProtocol):
                 raise Unreadable("this server is not a proxy")
             return
         self._head_bytes = 0
-        self.scope["gradwire.connection"] = self  # type: ignore[typeddict-unknown-key]
+        self.scope[PEER_KEY] = self  # type: ignore[literal-required]
         super().on_headers_complete()
 
     def on_body(self, body: bytes) -> None:
@@ -263,6 +274,13 @@ class Connection(HttpToolsProtocol):
             self._in_request = False
             self._head_bytes = 0
             super().on_message_complete()
+
+
+def _explained(error: httptools.HttpParserError) -> Error:
+    if isinstance(error.__context__, Error):  # One of our own callbacks raised it.
+        return error.__context__
+    hint = "; percent-encode the address" if isinstance(error, httptools.HttpParserInvalidURLError) else ""
+    return Unreadable(f"the request is not valid HTTP: {error}{hint}")
 
 
 def _long_head() -> TooLarge:

@@ -30,7 +30,7 @@ def commas(body: Tensor) -> int:
 
 def read(where: str, text: memoryview, start: int) -> tuple[Tensor, int]:
     """The value of an object's member that begins at `start`, and where it ends."""
-    skeleton = bytearray()
+    skeleton = bytearray()  # The value's brackets and commas.
     values = bytearray()
     at = start
     depth = 0
@@ -46,7 +46,8 @@ def read(where: str, text: memoryview, start: int) -> tuple[Tensor, int]:
         after = depth + marks.count(b"[") - marks.count(b"]")
         if max(rank, depth, after) > MOST_DIMENSIONS:
             raise Invalid(f"{where} is nested more than {MOST_DIMENSIONS} deep")
-        if (after != 0) if last else (after <= 0):
+        unpaired = after != 0 if last else after <= 0
+        if unpaired:
             raise Unreadable(f"the brackets of {where} do not pair up, at byte {at + len(piece)} of the JSON")
         values += _numbers(where, b"[" * depth + piece + b"]" * after, rank, at - depth)
         skeleton += marks if last else marks + b","
@@ -54,7 +55,8 @@ def read(where: str, text: memoryview, start: int) -> tuple[Tensor, int]:
         depth = after
         window = min(8 * window, _PIECE_BYTES)
         if len(piece) > _PIECE_BYTES // 2:
-            time.sleep(0)  # or the event loop would wait 5 ms for the GIL after each of its system calls
+            # This hands over the GIL. Otherwise the event loop would wait 5 ms after each system call.
+            time.sleep(0)
     shape = _shape(where, skeleton, rank)
     if shape and shape[-1] == 1 and not values:
         shape[-1] = 0
@@ -69,7 +71,9 @@ def _piece(where: str, text: memoryview, at: int, window: int) -> tuple[bytes, b
         piece = bytes(text[at : at + window])
         # Lists of numbers hold neither braces nor quotes, so the first of those is past the end.
         for mark in b'"}{':
-            piece = piece[:found] if (found := piece.find(mark)) >= 0 else piece
+            found = piece.find(mark)
+            if found >= 0:
+                piece = piece[:found]
         stop = at + len(piece)
         if stop == len(text):
             raise Unreadable(f"the JSON is cut short, in {where}")
@@ -106,6 +110,7 @@ def _numbers(where: str, text: bytes, rank: int, offset: int) -> bytes:
 
 
 def _shape(where: str, skeleton: bytearray, rank: int) -> list[int]:
+    """Reads the lengths off the first list at each depth, and requires the skeleton that they imply."""
     shape: list[int] = []
     item = b""
     for level in range(1, rank + 1):

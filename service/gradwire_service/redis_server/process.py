@@ -61,6 +61,7 @@ class _Redis:
             stdin=quiet,
             stdout=quiet,
         )
+        # The shell's read returns when this process ends and its pipe closes. It then stops Redis.
         self._watchdog = subprocess.Popen(
             ["sh", "-c", f"read _; kill {self.process.pid}"],
             stdin=subprocess.PIPE,

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 from gradwire_workers.federation import pieces
-from gradwire_workers.federation.aggregators import shared
 from gradwire_workers.federation.settings import Aggregator
 from gradwire_workers.federation.sums import Term
 
@@ -62,10 +61,10 @@ def bulyan():
     ids=["median", "trimmed_mean", "krum", "bulyan"],
 )
 def test_robust_aggregates_have_the_bits_of_plain_float64_arithmetic(backend, settings, expected):
-    aggregator, result = Aggregator(**settings), np.empty(9001)
+    method, result = Aggregator(**settings).method(), np.empty(9001)
     with backend.device():
         arrays = backend.upload(list(ROWS), [ROWS.dtype] * 24)
-        chosen = [arrays[i] for i in shared.select(backend, aggregator, [arrays], len(arrays))]
-        values = shared.combine(backend, aggregator, chosen, [1.0] * len(chosen))
+        chosen = [arrays[i] for i in method.select(backend, [arrays], 24) or range(24)]
+        values = method.combine(backend, chosen, [1.0] * len(chosen))
         pieces.fill(backend, result, values, arrays=len(chosen))
     np.testing.assert_array_equal(result, expected())

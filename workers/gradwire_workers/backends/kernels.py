@@ -82,7 +82,10 @@ def first_kernel(update: Update) -> Kernel:
 
 
 def first_jobs(updates: Iterable[Update]) -> Iterator[Job]:
-    """Neighbours are mostly of one session, and then share their kernel and the very tuple of scalars."""
+    """The first job of each update.
+
+    Neighbouring updates are mostly of one session. They then reuse the kernel and the tuple of scalars.
+    """
     last: Update | None = None
     for update in updates:
         p = update.parameter

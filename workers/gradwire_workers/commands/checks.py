@@ -35,7 +35,7 @@ def staleness(session: Session, base_version: int | None, allowed: float) -> int
 
 def require_no_round(session: Session) -> None:
     """Refuses to move the model from under a round whose contributions all start from this version."""
-    if session.participants and session.federation().mode == "rounds":
+    if session.participants and session.federation().traits.synchronous:
         raise Conflict("the open round has contributions to this version; close or abandon it first")
 
 

@@ -10,6 +10,9 @@ from gradwire.errors import AlreadyExists, Conflict, Invalid
 from gradwire_workers.commands import origin, parameters, requests, step
 from gradwire_workers.commands.decision import Decision, Request
 from gradwire_workers.commands.federated import rounds
+from gradwire_workers.commands.federated.modes import mode_of
+from gradwire_workers.commands.federated.status import hide_others
+from gradwire_workers.commands.footprint import footprint
 from gradwire_workers.commands.messages import Reply
 from gradwire_workers.rules import Rule
 from gradwire_workers.runtime.schema import quoted
@@ -20,7 +23,7 @@ from gradwire_workers.session.state import FORMAT, Session
 
 
 def begin(policy: Policy, now: float) -> Session:
-    """An empty session. Its id starts with the time, by which the index knows an abandoned creation."""
+    """An empty session. Its id starts with the time, so that the index can tell a creation that died."""
     session_id = f"{int(now):09x}{secrets.token_hex(8)}"
     return Session(session_id, now, policy.text, origin.digest(policy), created_in_format=FORMAT)
 
@@ -78,7 +81,7 @@ def reconfigured(session: Session, policy: Policy) -> tuple[Session, list[str]]:
 
 
 def _watched(policy: Policy) -> list[Any]:
-    """What a schedule's memory is about. Another patience, say, leaves a plateau's reductions in force."""
+    """The settings whose change resets a schedule's memory. A new patience, for one, does not."""
     return [(policy.settings.schedule or {}).get(key) for key in ("name", "metric", "mode")]
 
 
@@ -128,7 +131,7 @@ def summary(session: Session) -> dict[str, Any]:
         "created": session.created,
         "optimizer": session.policy.rules[0].name,
         "parameter_count": sum(math.prod(info.shape) for info in session.tensors.values()),
-        "state_bytes": session.footprint(),
+        "state_bytes": footprint(session),
         "mode": federation.mode if federation else None,
     }
 
@@ -150,8 +153,12 @@ def status(session: Session, request: Request[Any], fields: dict[str, Any]) -> R
         "revision": session.revision(),
         "settings": session.policy.shown(),
         "tensors": tensors,
-        **rounds.describe(session, request.command.client),
+        "round": None,
+        "privacy": None,
     }
-    if request.command.client is not None:
-        rounds.hide_others(described, request.command.client)
+    site = request.command.client
+    if session.policy.settings.federation:
+        described |= mode_of(session).describe(session, site)
+    if site is not None:
+        hide_others(described, site)
     return Reply(200, described | fields)

@@ -45,4 +45,4 @@ class Reply:
     head: str = ""
 
 
-UNCHANGED = 304
+UNCHANGED = 304  # The status of the reply to a read whose `known_head` is still the session's.

@@ -36,7 +36,7 @@ def _with_defaults_of_format_1(asked: Settings) -> Settings:
     """What the same request made when the session was created. A stored session keeps its settings."""
     buffers = asked.buffers if "buffers" in asked.model_fields_set else BATCH_NORM_BUFFERS
     federation = asked.federation
-    if federation and federation.gathers and federation.min_clients is None:
+    if federation and federation.traits.gathers and federation.min_clients is None:
         federation = federation.model_copy(update={"min_clients": 1})
     return asked.model_copy(
         update={"buffers": buffers, "default_buffers": False, "frozen": None, "federation": federation}

@@ -62,12 +62,13 @@ def regroup(session: Session, names: Collection[str]) -> Session:
 def accept(session: Session, request: Request[Any], *, add: bool) -> Session:
     """Checks the request's parameters, and declares the new ones if they are the first or `add` allows it."""
     given = request.inputs["parameters"]
-    if (add or not session.tensors) and (new := [name for name in given if name not in session.tensors]):
-        default = BY_NAME[session.policy.settings.dtype]
-        untyped = np.dtype(float) if request.command.from_json else np.dtype(object)
-        session = declare(
-            session, request, {n: default if given[n].dtype == untyped else given[n].dtype for n in new}
-        )
+    new = [name for name in given if name not in session.tensors]
+    if new and (add or not session.tensors):
+        dtypes = {name: given[name].dtype for name in new}
+        if request.command.from_json:  # JSON's numbers are read as float64, and take the `dtype` setting.
+            default = BY_NAME[session.policy.settings.dtype]
+            dtypes = {name: default if dtype == np.float64 else dtype for name, dtype in dtypes.items()}
+        session = declare(session, request, dtypes)
     for name, tensor in given.items():
         if name not in session.tensors and request.command.verb == "set_parameters":
             try:

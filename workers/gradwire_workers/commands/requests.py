@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from gradwire_workers.federation.settings import ClientName, Cohort
+from gradwire_workers.federation.clients import ClientName, Cohort
 from gradwire_workers.runtime.schema import Count, Model, unboxed
 from gradwire_workers.session.settings import Changes, FloatName, Group
 

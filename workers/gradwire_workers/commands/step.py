@@ -62,7 +62,6 @@ def plan(session: Session, inputs: Inputs, fields: requests.Step, staleness: int
     k = session.step
     factor = policy.schedule.factor(k, session.schedule_memory) if policy.schedule else 1.0
     damping = (1 + staleness) ** -settings.staleness_exponent
-    matchers = step_matchers(fields.groups, session.tensors)
 
     def rule_of(group: int, extra: int | None) -> tuple[Rule, float]:
         rule, as_given = policy.for_step(
@@ -70,20 +69,15 @@ def plan(session: Session, inputs: Inputs, fields: requests.Step, staleness: int
         )
         return rule, rule.lr * damping * (1.0 if as_given else factor)
 
-    alike: dict[tuple[int, int | None, Progress], list[str]] = {}
-    for name in inputs["gradients"]:
-        extra = next((i for i, matches in enumerate(matchers) if matches(name)), None) if matchers else None
-        alike.setdefault(
-            (session.tensors[name].group, extra, session.progress.get(name, _UNSTEPPED)), []
-        ).append(name)
-    default = rule_of(0, None)
-    if not math.isfinite(default[1]):
-        raise Invalid(f"the schedule makes the rate {default[1]} at step {k + 1}; change the schedule")
+    base_rule, base_lr = rule_of(0, None)
+    if not math.isfinite(base_lr):
+        raise Invalid(f"the schedule makes the rate {base_lr} at step {k + 1}; change the schedule")
     tensor_groups = []
     progress = dict(session.progress)
-    for (group, extra, before), names in alike.items():
-        rule, lr = default if (group, extra) == (0, None) else rule_of(group, extra)
-        if not rule.elementwise and (sparse := inputs["rows"].keys() & names):
+    for (group, extra, before), names in _alike(session, inputs, fields).items():
+        rule, lr = (base_rule, base_lr) if (group, extra) == (0, None) else rule_of(group, extra)
+        sparse = () if rule.elementwise else inputs["rows"].keys() & names
+        if sparse:
             raise Invalid(
                 f"rows {quoted(min(sparse))}: {rule.name} works on whole tensors; send a dense gradient"
             )
@@ -91,12 +85,12 @@ def plan(session: Session, inputs: Inputs, fields: requests.Step, staleness: int
         tensor_groups.append(TensorGroup(rule.key, scalars, names))
         progress.update(dict.fromkeys(names, after))
 
-    norm, scales = _clip(session, inputs, default[0].clip_eps)
+    norm, scales = _clip(session, inputs, base_rule.clip_eps)
     effect = Step(tensor_groups, settings.clip.value if settings.clip else None, scales)
     if noise := settings.noise:
         effect.noise_sigma = math.sqrt(noise.scale / (1 + k) ** noise.decay)
         effect.noise_seed = (noise.seed, k)
-    outcome = {"lr": default[1], "gradient_norm": norm}
+    outcome = {"lr": base_lr, "gradient_norm": norm}
     history: dict[str, Any] = {"step": k + 1, **outcome}
     if fields.metrics:
         history["metrics"] = fields.metrics
@@ -108,6 +102,19 @@ def plan(session: Session, inputs: Inputs, fields: requests.Step, staleness: int
         names = [n for n in inputs["gradients"] if policy.rules[session.tensors[n].group].delay_tolerant]
         decision.effects.insert(0, Recall(names, session.version, staleness, settings.max_staleness))
     return decision
+
+
+def _alike(
+    session: Session, inputs: Inputs, fields: requests.Step
+) -> dict[tuple[int, int | None, Progress], list[str]]:
+    """The tensors that take the same update: by their group, the step's own group, and their progress."""
+    matchers = step_matchers(fields.groups, session.tensors)
+    alike: dict[tuple[int, int | None, Progress], list[str]] = {}
+    for name in inputs["gradients"]:
+        extra = next((i for i, matches in enumerate(matchers) if matches(name)), None) if matchers else None
+        key = (session.tensors[name].group, extra, session.progress.get(name, _UNSTEPPED))
+        alike.setdefault(key, []).append(name)
+    return alike
 
 
 def observe(session: Session, metrics: dict[str, float | None]) -> Session:

@@ -13,7 +13,7 @@ from gradwire.dtypes import Tensor
 from gradwire.errors import Error, Invalid, NotFound, TooLarge
 from gradwire_workers.commands import checkpoint, lifecycle, parameters, requests, step
 from gradwire_workers.commands.decision import Decision, Request
-from gradwire_workers.commands.federated import contribution, rounds
+from gradwire_workers.commands.federated import contribution, quorum, rounds
 from gradwire_workers.commands.messages import Command, Reply
 from gradwire_workers.runtime.schema import Model, quoted, suggestion
 from gradwire_workers.session import terms
@@ -30,7 +30,10 @@ def _counters(session: Session, request: Request[Any], fields: dict[str, Any]) -
 
 @dataclass(frozen=True, slots=True)
 class Verb:
-    """`tensors` are the fields that hold tensors. A verb with no `decide` is a read."""
+    """One kind of command. A verb with no `decide` is a read.
+
+    `tensors` are the fields that hold tensors. Without `needs_arrays`, a session need not be in memory.
+    """
 
     fields: type[Model]
     tensors: tuple[str, ...] = ()
@@ -66,7 +69,7 @@ VERBS = {
         requests.Contribution, (*terms.FIELDS, "scales"), contribution.decide, contribution.reply
     ),
     "round": Verb(requests.Steer, (), rounds.steer),
-    "close": Verb(requests.Close, (), rounds.close),  # only ever `due`
+    "close": Verb(requests.Close, (), rounds.close),  # No request sends this one: `due` does.
     "status": Verb(requests.NoFields, reply=lifecycle.status, needs_arrays=False),
     "read": Verb(requests.Read, ("rows",), reply=parameters.read),
     "checkpoint": Verb(requests.NoFields, reply=checkpoint.export),
@@ -121,9 +124,9 @@ def decide(
 ) -> tuple[Request[Any], Decision]:
     """All validation and policy of a write. It changes nothing, and raises if the write is refused."""
     request = read_request(command, body, arrays)
-    judge = VERBS[command.verb].decide
-    assert judge
-    decision = judge(session, request)
+    decide_verb = VERBS[command.verb].decide
+    assert decide_verb
+    decision = decide_verb(session, request)
     if session and _is_revised(session, decision.session):
         decision.session = replace(decision.session, revisions=session.revisions + 1)
     return request, decision
@@ -143,14 +146,17 @@ def answer(session: Session, request: Request[Any], outcome: dict[str, Any]) -> 
 
 
 def catch_up(command: Command, reply: Reply, session: Session) -> None:
-    """Moves a reply's counters past what was `due`. Tensors and a status keep to their own version."""
+    """Brings a reply's counters up to date after a `due` write, such as the close of its round.
+
+    A reply with tensors, or a status, stays as it is, since all of it must be of one version.
+    """
     if reply.body is None and VERBS[command.verb].reply is not lifecycle.status:
         reply.fields |= {"version": session.version, "step": session.step}
 
 
 def due(session: Session, now: float) -> Command | None:
     """A write that the session needs before it serves anyone, such as closing a round."""
-    return Command("close", "") if session.participants and rounds.is_due(session, now) else None
+    return Command("close", "") if session.participants and quorum.is_due(session, now) else None
 
 
 def fallback_command(command: Command, error: Error) -> Command:

@@ -12,17 +12,19 @@ from gradwire_workers.dispatch.mailbox import Answer, Order, Pull
 from gradwire_workers.engine.engine import Engine
 from gradwire_workers.redis.link import Link
 from gradwire_workers.runtime.tasks import Tasks
-from gradwire_workers.store.blobs.payload import Payload, Unreadable
+from gradwire_workers.store.blobs.base import BlobStore, Unreadable
+from gradwire_workers.store.blobs.payload import Payload, load
 from gradwire_workers.store.journal import Ticket, Unstaged, Withdrawn
 
 _log = logging.getLogger("gradwire.inbox")
 
-# Mail passes through Lua, which hashes every byte; past this, a large_reply's extra round trips cost less.
+# Mail passes through Lua, which hashes every byte; past this size, Pub/Sub's extra trips cost less.
 _MAILED_BYTES = 128 << 10
 
 
 class Inbox:
-    def __init__(self, link: Link, engine: Engine) -> None:
+    def __init__(self, link: Link, blobs: BlobStore, engine: Engine) -> None:
+        self._blobs = blobs
         self.tasks = Tasks()
         self.open = True
         self._link = link
@@ -35,7 +37,8 @@ class Inbox:
             if large_reply := self._running.get(mail.attempt):
                 large_reply.pull(mail)
         elif mail.attempt in self._finished or not (self.open or mail.attempt in self._running):
-            # Running it again could apply a write whose refusal is still on its way; a new attempt cannot.
+            # The sender must make a new attempt. If this one ran again, it could apply a write whose
+            # refusal is still on its way.
             lost = _refusal(mail, Withdrawn("this attempt is over"))
             self.tasks.start(mailbox.send(self._link, mail.sender, lost))
         elif mail.attempt not in self._running:
@@ -69,8 +72,10 @@ class Inbox:
 
     async def _answer(self, order: Order) -> tuple[Answer, Tensor | None]:
         name = order.command.session
+        payload = None
         try:
-            payload = await Payload.fetch(self._link, name, order.blob) if order.blob else None
+            if order.blob:
+                payload = Payload(self._blobs, name, await load(self._blobs, name, order.blob), order.blob)
         except Unreadable:
             raise Unstaged from None
         except MemoryError:

@@ -16,7 +16,7 @@ from gradwire.errors import NoRoom, Unavailable
 from gradwire_workers.dispatch import mailbox
 from gradwire_workers.redis import keys
 from gradwire_workers.redis.link import Link
-from gradwire_workers.store.blobs.payload import CHUNK_BYTES
+from gradwire_workers.store.blobs.redis import CHUNK_BYTES
 
 _WINDOW_BYTES = 16 * CHUNK_BYTES
 _SILENCE_S = 15.0
@@ -90,11 +90,13 @@ async def _collect(
 
     async def next_piece() -> bytes:
         give_up = time.monotonic() + _SILENCE_S
-        while (piece := await subscription.receive(mailbox.RESEND_S)) is None:
+        while True:
+            piece = await subscription.receive(mailbox.RESEND_S)
+            if piece is not None:
+                return piece
             if time.monotonic() > give_up or not alive():
                 raise Unavailable("the worker fell silent during its reply")
             await pull()
-        return piece
 
     async with link.subscription(prefix) as subscription:
         while filled < body.size:

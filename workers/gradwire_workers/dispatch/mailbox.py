@@ -13,7 +13,7 @@ from gradwire_workers.commands.messages import Command
 from gradwire_workers.redis import keys
 from gradwire_workers.redis.link import Link
 from gradwire_workers.redis.script import Script
-from gradwire_workers.store.blobs.payload import Blob
+from gradwire_workers.store.blobs.base import Blob
 
 _log = logging.getLogger("gradwire.mailbox")
 
@@ -57,7 +57,7 @@ class Answer(msgspec.Struct, tag="answer"):
 
 
 class Pull(msgspec.Struct, tag="pull"):
-    """Lets a worker publish an attempt's large_reply up to byte `end`. With no channel, it is not wanted."""
+    """Lets a worker publish an attempt's large reply up to byte `end`. With no channel, it is not wanted."""
 
     attempt: str
     channel: str

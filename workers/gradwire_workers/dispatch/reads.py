@@ -20,8 +20,8 @@ from gradwire_workers.store import index
 _POLL_S = 0.02
 _POLL_S_A_SESSION = 0.001
 
-_Key = tuple[str, str | None]
-_Seen = tuple[str, int] | None
+_Key = tuple[str, str | None]  # A session's name, and the dtype that is asked for.
+_Seen = tuple[str, int] | None  # A session's id and version, or None if it is gone.
 
 
 class _Watch:
@@ -50,9 +50,10 @@ class Reads:
     async def current(self, name: str, dtype: str | None) -> Reply:
         # A read that is under way may predate this request, so this one joins the next.
         key = (name, dtype)
-        queue = self._queues.get(key) or self._queues.setdefault(
-            key, Batcher(partial(self._read, key), 1 << 20)
-        )
+        queue = self._queues.get(key)
+        if queue is None:
+            queue = Batcher(partial(self._read, key), most=1 << 20)
+            self._queues[key] = queue
         return await queue.submit(None)
 
     async def after(self, name: str, dtype: str | None, version: int, wait_s: float) -> Reply | None:
@@ -64,8 +65,10 @@ class Reads:
         while True:
             if seen is None or seen[0] != first[0]:
                 raise NotFound(f"session {quoted(name)} was deleted or replaced during the wait")
-            if seen[1] > version and (reply := await self.current(name, dtype)).fields["version"] > version:
-                return reply
+            if seen[1] > version:
+                reply = await self.current(name, dtype)
+                if reply.fields["version"] > version:
+                    return reply
             if self._closing or time.monotonic() >= end:
                 return None
             seen = await self._change(name, seen, end - time.monotonic())

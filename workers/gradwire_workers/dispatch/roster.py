@@ -62,12 +62,16 @@ class Roster:
         own = msgspec.msgpack.encode(said) if said or is_last else b""
         (live,) = await self._link.send(keys.FLEET, _BEAT(keys.FLEET, self._id, own))
         now = time.monotonic()
-        heard = {
-            worker.decode(): (figures := msgspec.msgpack.decode(packed))
-            and {"id": worker.decode(), "heartbeat_age_s": age / 1000, **figures}
-            for worker, age, packed in live
-        }
+        heard: dict[str, Any] = {}
+        for raw_id, age_ms, packed in live:
+            worker = raw_id.decode()
+            figures = msgspec.msgpack.decode(packed)
+            if figures is None:  # The worker has shut down.
+                heard[worker] = None
+            else:
+                heard[worker] = {"id": worker, "heartbeat_age_s": age_ms / 1000, **figures}
         # After a stall, restart or failover of Redis, the first worker to beat would get every session.
+        # So for a moment, the workers that were alive before it still count.
         if now - self._heard_at > DEAD_S / 2:
             self._lenient_until = now + _GATHERING_S
         for worker, figures in self.workers.items():
@@ -82,11 +86,12 @@ class Roster:
     async def choices(self, needed_bytes: int) -> list[str]:
         """As `fit`, but never empty. It waits a moment, since a new Redis master knows no worker at first."""
         give_up = time.monotonic() + _GATHERING_S
-        while not (workers := self.fit(needed_bytes)):
+        while True:
+            if workers := self.fit(needed_bytes):
+                return workers
             if time.monotonic() > give_up:
                 raise Unavailable("no worker is alive; start one with `gradwire worker`")
             await asyncio.sleep(BEAT_S / 5)
-        return workers
 
     def fit(self, needed_bytes: int) -> list[str]:
         """The workers that could take a session, the least loaded first; on a tie, this process's own."""

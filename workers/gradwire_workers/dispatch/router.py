@@ -62,7 +62,7 @@ class Router:
         self._roster = roster
         self._tasks = tasks
         self._waiting: dict[str, asyncio.Future[Answer]] = {}
-        self._own: set[str] = set()
+        self._own: set[str] = set()  # Sessions lately routed to this process, which need no lookup.
         self._own_until = 0.0
 
     async def submit(self, command: Command, payload: Payload | None = None) -> Reply:
@@ -78,7 +78,7 @@ class Router:
                     return await roster.engine.submit(command, payload)
                 except Unstaged:
                     if payload:
-                        payload.stage_again()
+                        await payload.upload_again()
                 except NoRoom as error:
                     if not self._fits_another(error, 0):
                         raise
@@ -123,7 +123,7 @@ class Router:
                 # A failover lost the chunks, or a snapshot freed them after an attempt that did commit.
                 if payload is None or payload.uploads == _MOST_UPLOADS:
                     raise
-                payload.stage_again()
+                await payload.upload_again()
             except NoRoom as error:
                 if not self._fits_another(error, needed_bytes):
                     raise
@@ -155,7 +155,7 @@ class Router:
         answer = None
         sent = 0
         try:
-            order.blob = await payload.stage() if payload else None
+            order.blob = await payload.stage(self._link) if payload else None
             while not waiting.done():
                 if sent and (await self._moved(owner, order) or time.monotonic() > give_up):
                     break
@@ -173,7 +173,7 @@ class Router:
         if answer.status >= 400:
             raise Error.from_problem(answer.fields)
         if payload and answer.committed:
-            payload.adopted()
+            payload.is_adopted = True
         body = None if answer.body is None else np.frombuffer(answer.body, np.uint8)
         if answer.large_body_bytes:
             body = await large_replies.receive(

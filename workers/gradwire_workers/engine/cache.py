@@ -47,7 +47,10 @@ class Cache:
         self.used_bytes -= self._reserved.pop(name, 0)
 
     def end_turn(self, name: str) -> None:
-        """A session whose commands never pause must still make way for one that waits for memory."""
+        """Drops the session if its arrays are uncommitted, or if another is waiting for memory.
+
+        A session whose commands never pause is never idle, so this is the only moment to evict it.
+        """
         resident = self.residents.get(name)
         if resident is None or resident.dirty:
             self.drop(name)
@@ -64,11 +67,11 @@ class Cache:
                 needed_bytes=wanted,
             )
         growth = wanted - self._reserved.get(name, 0)
-        if name not in self._reserved or self._lacks(growth) > 0:
+        if name not in self._reserved or self._make_room(growth):
             give_up = time.monotonic() + _PATIENCE_S
             async with self._newcomers:
                 try:
-                    while (missing := self._lacks(growth)) > 0:
+                    while missing := self._make_room(growth):
                         if time.monotonic() > give_up:
                             raise Overloaded("the worker's memory is taken by sessions that are in use")
                         self._missing_bytes = missing
@@ -78,17 +81,17 @@ class Cache:
         self._count(name, footprint)
 
     def evict_one(self) -> bool:
-        """Nothing is written: Redis has it all."""
+        """Drops the least recently used idle session, if there is one. It is all stored already."""
         name = next((name for name in self.residents if not self._busy(name)), None)
         if name is not None:
             self._evict(name)
         return name is not None
 
-    def _lacks(self, growth: int) -> int:
-        """How many bytes are missing, once the idle sessions have made what room they can."""
+    def _make_room(self, growth: int) -> int:
+        """Evicts idle sessions until `growth` fits, and returns how many bytes are still missing."""
         while growth > 0 and self.used_bytes + growth > self.capacity_bytes and self.evict_one():
             pass
-        return min(growth, self.used_bytes + growth - self.capacity_bytes)
+        return max(0, min(growth, self.used_bytes + growth - self.capacity_bytes))
 
     def _evict(self, name: str) -> None:
         self._missing_bytes -= self._reserved.get(name, 0)

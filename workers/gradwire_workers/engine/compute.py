@@ -31,10 +31,12 @@ class Compute:
         self.backend = backend
         self._turns = turns
         self.counts: Counter[str] = Counter()
-        # Apart, so that a small session's replay never queues behind large updates.
-        self._heavy, self._light = (ThreadPoolExecutor(4, f"gradwire-{kind}") for kind in ("heavy", "light"))
+        # There are two pools, so that a small session's replay never queues behind large updates.
+        self._heavy = ThreadPoolExecutor(4, "gradwire-heavy")
+        self._light = ThreadPoolExecutor(4, "gradwire-light")
         self._launches = Batcher(self.launch)
-        self._unshared_until = 0.0  # until then no launch is shared, so that a failure finds its one cause
+        # After a shared launch fails, sessions run alone for a while, so that only its cause fails again.
+        self._unshared_until = 0.0
 
     async def call(self, weight_bytes: int, work: Callable[[*A], T], *arguments: *A) -> T:
         if weight_bytes <= _LIGHT_BYTES:

@@ -1,4 +1,4 @@
-"""The direct dispatcher: serves commands from the cache, checking each answer against Redis."""
+"""One worker. It serves commands from the cache, checking each answer against Redis."""
 
 import asyncio
 import time
@@ -22,6 +22,7 @@ from gradwire_workers.engine.writer import Writer
 from gradwire_workers.redis.link import Link
 from gradwire_workers.runtime.schema import quoted
 from gradwire_workers.store import journal
+from gradwire_workers.store.blobs.base import BlobStore
 from gradwire_workers.store.blobs.payload import Payload
 from gradwire_workers.store.journal import HeadMoved, Ticket
 from gradwire_workers.store.records import Receipt
@@ -39,14 +40,17 @@ class CommitInDoubt(Exception):
 
 
 class Engine:
-    def __init__(self, link: Link, backend: Backend, capacity_bytes: int, worker_id: str) -> None:
+    def __init__(
+        self, link: Link, blobs: BlobStore, backend: Backend, capacity_bytes: int, worker_id: str
+    ) -> None:
+        self._blobs = blobs
         self.id = worker_id
         self._link = link
         self._turns = Turns()
         self._compute = Compute(backend, self._turns)
         self._cache = Cache(capacity_bytes, self._turns.busy)
-        self._snapshots = Snapshots(link, self._compute, self._cache, self._turns)
-        self._writer = Writer(link, self._compute, self._cache, self._snapshots, worker_id)
+        self._snapshots = Snapshots(link, blobs, self._compute, self._cache, self._turns)
+        self._writer = Writer(link, blobs, self._compute, self._cache, self._snapshots, worker_id)
         self._unswept: list[str] = []
 
     async def submit(
@@ -59,7 +63,7 @@ class Engine:
                 try:
                     return await self._serve(command, payload, ticket)
                 except CommitInDoubt as doubt:
-                    # It may have applied, so it must not go on to a new session of the same name.
+                    # The write may have applied, so its retry must not reach a new session of the same name.
                     if not verbs.VERBS[command.verb].creates:
                         command = msgspec.structs.replace(command, session_id=doubt.session_id)
                 except (HeadMoved, SharedLaunchFailed):
@@ -131,7 +135,7 @@ class Engine:
             return await self._writer.write(None, command, payload, _digest(command, payload), ticket)
         try:
             if verb.needs_arrays:
-                # The clock of whoever saw the deadline pass counts too, or a slow one here would miss it.
+                # A wake brings the time of its deadline, in case this host's clock is behind the sender's.
                 await self._run_due_writes(
                     name, resident, command.fields["at"] if command.verb == "wake" else 0.0
                 )
@@ -151,12 +155,14 @@ class Engine:
         name = command.session
         with_arrays = verbs.VERBS[command.verb].needs_arrays
         try:
-            resident = await loader.load(self._link, self._compute, self._cache, name, with_arrays)
+            resident = await loader.load(
+                self._link, self._blobs, self._compute, self._cache, name, with_arrays
+            )
         except Damaged:
             if command.if_exists != "replace":
                 raise
             return await loader.damaged_placeholder(self._link, self._compute, name)
-        # At once, since a session that is evicted after every command would never have its turn for one.
+        # A snapshot that is due is taken now: the session may be evicted before a queued one gets its turn.
         if resident and resident.snapshot_due(0, self._cache.log_allowance_bytes):
             with suppress(MemoryError):
                 await self._snapshots.take(name, resident)
@@ -222,7 +228,7 @@ class Engine:
             except Invalid as error:
                 # The attempt may have spoiled the arrays, so what replaces it starts from Redis.
                 self._cache.drop(name)
-                fresh = await loader.load(self._link, self._compute, self._cache, name, True)
+                fresh = await loader.load(self._link, self._blobs, self._compute, self._cache, name, True)
                 if fresh and fresh.head == resident.head:
                     await self._writer.write(fresh, verbs.fallback_command(command, error), None, 0, None)
                 raise HeadMoved from None

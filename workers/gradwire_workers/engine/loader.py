@@ -4,6 +4,7 @@ from collections import OrderedDict
 
 from gradwire import codec
 from gradwire.dtypes import Tensor
+from gradwire_workers.commands.footprint import footprint
 from gradwire_workers.engine.cache import Cache
 from gradwire_workers.engine.compute import Compute
 from gradwire_workers.engine.resident import Resident, log_cost
@@ -13,9 +14,12 @@ from gradwire_workers.session.entry import Entry, apply_effects
 from gradwire_workers.session.state import Session
 from gradwire_workers.store import journal
 from gradwire_workers.store.blobs import payload
+from gradwire_workers.store.blobs.base import BlobStore, Unreadable
 
 
-async def load(link: Link, compute: Compute, cache: Cache, name: str, with_arrays: bool) -> Resident | None:
+async def load(
+    link: Link, blobs: BlobStore, compute: Compute, cache: Cache, name: str, with_arrays: bool
+) -> Resident | None:
     """The session as committed. Only one loaded `with_arrays` joins the cache."""
     stored = await journal.load(link, name)
     if stored is None:
@@ -26,15 +30,15 @@ async def load(link: Link, compute: Compute, cache: Cache, name: str, with_array
     )
     if not with_arrays:
         return resident
-    resident.footprint = final.footprint()
+    resident.footprint = footprint(final)
     log = stored.records[stored.has_snapshot :]
     resident.log_bytes = sum(log_cost(record.blob, resident.footprint) for record in log)
     await cache.reserve(name, resident.footprint)
     session = Session()
     for record in stored.records:
         try:
-            body = await payload.load(link, name, record.blob) if record.blob else None
-        except payload.Unreadable as error:
+            body = await payload.load(blobs, name, record.blob) if record.blob else None
+        except Unreadable as error:
             # Another worker's snapshot may have freed this blob since the log was read.
             again = await journal.load(link, name)
             if again is None or all(other.blob != record.blob for other in again.records):

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from gradwire_workers.session.arrays import Arrays
 from gradwire_workers.session.state import Session
-from gradwire_workers.store.blobs.payload import Blob
+from gradwire_workers.store.blobs.base import Blob
 from gradwire_workers.store.journal import RECEIPT_S, Write
 from gradwire_workers.store.records import Receipt
 
@@ -55,9 +55,9 @@ class Resident:
             self.receipts.move_to_end(write.key)
 
     def lasting_receipts(self) -> dict[str, Receipt]:
-        """Those that outlive a replacement: of creations, and of keys with a sequence.
+        """The receipts that outlive a replacement: those of creations, and of keys with a sequence.
 
-        Not the rest, since a script that starts afresh uses keys such as "step-1" again.
+        The others are dropped, since a script that starts afresh uses keys such as "step-1" again.
         """
         recent = list(self.receipts.items())[-_RECEIPTS_KEPT:]
         return {

@@ -13,6 +13,7 @@ from gradwire_workers.redis.link import Link
 from gradwire_workers.runtime.tasks import Tasks
 from gradwire_workers.session.entry import Entry, snapshot
 from gradwire_workers.store import journal
+from gradwire_workers.store.blobs.base import BlobStore
 from gradwire_workers.store.blobs.payload import Payload
 
 _log = logging.getLogger("gradwire.snapshots")
@@ -21,7 +22,8 @@ _LARGE_BYTES = 16 << 20
 
 
 class Snapshots:
-    def __init__(self, link: Link, compute: Compute, cache: Cache, turns: Turns) -> None:
+    def __init__(self, link: Link, blobs: BlobStore, compute: Compute, cache: Cache, turns: Turns) -> None:
+        self._blobs = blobs
         self._link = link
         self._compute = compute
         self._cache = cache
@@ -70,7 +72,7 @@ class Snapshots:
         position: int,
         log_bytes: int,
     ) -> None:
-        payload = Payload(self._link, name, body)
+        payload = Payload(self._blobs, name, body)
         try:
             await journal.install(self._link, name, head, position, entry, payload)
             resident.log_bytes -= log_bytes

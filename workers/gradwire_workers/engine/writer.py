@@ -10,6 +10,7 @@ from gradwire.dtypes import Tensor
 from gradwire.errors import NoRoom
 from gradwire_workers.commands import lifecycle
 from gradwire_workers.commands.decision import Decision, Request
+from gradwire_workers.commands.footprint import footprint as footprint_of
 from gradwire_workers.commands.messages import Command, Reply
 from gradwire_workers.commands.verbs import VERBS, answer, decide
 from gradwire_workers.engine.cache import Cache
@@ -22,6 +23,7 @@ from gradwire_workers.session.arrays import Arrays, Pending
 from gradwire_workers.session.entry import Entry, apply_effects, reproducible, results
 from gradwire_workers.session.state import Session
 from gradwire_workers.store import index, journal
+from gradwire_workers.store.blobs.base import BlobStore
 from gradwire_workers.store.blobs.payload import Payload
 from gradwire_workers.store.records import Receipt, new_head
 
@@ -29,7 +31,10 @@ _SPARE_REDIS_BYTES = 2 << 20
 
 
 class Writer:
-    def __init__(self, link: Link, compute: Compute, cache: Cache, snapshots: Snapshots, owner: str) -> None:
+    def __init__(
+        self, link: Link, blobs: BlobStore, compute: Compute, cache: Cache, snapshots: Snapshots, owner: str
+    ) -> None:
+        self._blobs = blobs
         self._link = link
         self._compute = compute
         self._cache = cache
@@ -57,7 +62,7 @@ class Writer:
             weight, decide, old.session if old else None, command, body, arrays
         )
         session = decision.session
-        if old and session is old.session and VERBS[command.verb].creates:
+        if old and session is old.session and VERBS[command.verb].creates:  # It was kept, by `if_exists`.
             await journal.confirm(self._link, name, old.head)
             return answer(session, request, {})
         fresh = old is None or session.id != old.session.id
@@ -65,7 +70,7 @@ class Writer:
         reshaped = (
             session.tensors is not resident.session.tensors or session.settings != resident.session.settings
         )
-        footprint = session.footprint() if reshaped else resident.footprint
+        footprint = footprint_of(session) if reshaped else resident.footprint
         if fresh:
             self._cache.drop(name)
             request.arrays = resident.arrays
@@ -82,7 +87,7 @@ class Writer:
         )
         applied = time.perf_counter()
 
-        own = None if logged is None else Payload(self._link, name, logged)
+        own = None if logged is None else Payload(self._blobs, name, logged)
         write = self._record(resident, request, decision, entry, digest)
         write.base = old.head if old else ""
         write.ticket = ticket
@@ -191,7 +196,7 @@ def _entry_and_reply(
     effects = decision.effects
     field = VERBS[request.command.verb].untagged
     logged = None
-    if not reproducible(effects):
+    if not reproducible(effects):  # Another backend would replay other bits, so the log holds the result.
         (effects, logged) = results(effects, request.arrays, inputs, pending)
         field = "parameters"
     elif effects and (decision.derived or inputs.altered):

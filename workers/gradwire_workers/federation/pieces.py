@@ -11,7 +11,7 @@ from gradwire_workers.backends.cpu.threads import spread
 # What gives the float64 values of a flat tensor, for any part of it.
 Values = Callable[[slice], Array]
 
-# Not a power of two, at which the rows of a stacked block would all compete for the same cache lines.
+# With a power of two, the rows of a stacked block would all compete for the same cache lines.
 _CPU_ELEMENTS = 63 * 64
 _DEVICE_ELEMENTS = 1 << 24
 

@@ -1,40 +1,31 @@
 """The `federation` settings, as users write them."""
 
 from collections.abc import Collection
-from typing import Annotated, Any, Literal, Self
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated, Any, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, create_model, model_validator
 
 from gradwire.errors import Invalid
-from gradwire_workers.runtime.schema import Count, Model
+from gradwire_workers.federation.aggregators import METHODS, AggregationMethod
+from gradwire_workers.federation.clients import Clients, Cohort
+from gradwire_workers.runtime.schema import Count, Model, one_of
 
-MOST_CLIENTS = 100_000
 
-ClientName = Annotated[str, Field(min_length=1, max_length=200)]
-Cohort = Annotated[list[ClientName], Field(max_length=MOST_CLIENTS)]
-Clients = Annotated[int, Field(ge=1, le=MOST_CLIENTS)]
+@dataclass(frozen=True)
+class ModeTraits:
+    """What the layers below the commands must know of a mode."""
 
-# The settings that each aggregator and each mode takes, with their defaults.
-_AGGREGATORS: dict[str, dict[str, Any]] = {
-    "mean": {},
-    "median": {},
-    "trimmed_mean": {"trim": 0.2},
-    "krum": {"attackers": 1, "keep": 1},
-    "bulyan": {"attackers": 1},
-}
-_GATHERING: dict[str, Any] = {
-    "quorum": None,
-    "min_clients": None,
-    "deadline_s": None,
-    "aggregator": {},
-    "privacy": None,
-}
-_STALE = {"staleness_exponent": 0.5, "max_staleness": None}
-_MODES: dict[str, dict[str, Any]] = {
-    "rounds": {**_GATHERING, "cohort": None},
-    "buffered": {**_GATHERING, **_STALE, "quorum": 10, "cohort": None},
-    "async": {**_STALE, "alpha": 0.6},
-    "elastic": {"alpha": 0.1, "kept_replies": None},
+    defaults: dict[str, Any]  # The settings that it takes, with their defaults.
+    gathers: bool = False  # Contributions wait in a round, rather than move the model at once.
+    synchronous: bool = False  # A round is for one version, and each client is in it at most once.
+
+
+# `commands.federated.modes` fills this as it is imported, from the file of each mode.
+MODE_TRAITS: dict[str, ModeTraits] = {}
+
+_AGGREGATOR_DEFAULTS: dict[str, dict[str, Any]] = {"mean": {}} | {
+    name: dict(method.model_construct()) for name, method in METHODS.items()
 }
 
 
@@ -48,17 +39,8 @@ def _filled(model: Model, kind: str, table: dict[str, dict[str, Any]], where: st
     return {kind: choice, **table[choice], **given}
 
 
-class Aggregator(Model):
-    """How a round's contributions become one."""
-
-    name: Literal["mean", "median", "trimmed_mean", "krum", "bulyan"] = "mean"
-    trim: Annotated[float, Field(ge=0, lt=0.5)] | None = Field(
-        None, description="trimmed_mean: the share of values cut from each end; by default 0.2."
-    )
-    attackers: Annotated[int, Field(ge=0, le=MOST_CLIENTS)] | None = Field(
-        None, description="krum and bulyan: how many bad clients a round may hold; by default 1."
-    )
-    keep: Clients | None = Field(None, description="krum: how many are averaged. Above 1, it is Multi-Krum.")
+class _AnyAggregator(Model):
+    name: Annotated[str, one_of(_AGGREGATOR_DEFAULTS)] = "mean"
 
     @model_validator(mode="before")
     @classmethod
@@ -68,12 +50,32 @@ class Aggregator(Model):
             return {**given, "name": given["name"].lower()}
         return given
 
-    @property
-    def least_clients(self) -> int:
-        """The fewest contributions for which its guarantee holds."""
-        attackers = self.attackers or 0
-        needed = {"krum": 2 * attackers + 3, "bulyan": 4 * attackers + 3}.get(self.name, 1)
-        return max(needed, self.keep or 1)
+    def method(self) -> AggregationMethod | None:
+        """None for the mean."""
+        if self.name == "mean":
+            return None
+        return METHODS[self.name].model_construct(**self.model_dump(exclude={"name"}, exclude_none=True))
+
+
+def _settings_of_every_method() -> dict[str, Any]:
+    """Each is optional here, and `_filled` refuses those that the named method does not take."""
+    fields = {}
+    for method in METHODS.values():
+        for name, field in method.model_fields.items():
+            kind: Any = field.rebuild_annotation()
+            fields[name] = (kind | None, Field(None, description=field.description))
+    return fields
+
+
+if TYPE_CHECKING:
+    Aggregator = _AnyAggregator
+else:
+    Aggregator = create_model(
+        "Aggregator",
+        __base__=_AnyAggregator,
+        __doc__="How a round's contributions become one.",
+        **_settings_of_every_method(),
+    )
 
 
 class Privacy(Model):
@@ -89,7 +91,7 @@ class Privacy(Model):
 class Federation(Model):
     """How clients' contributions move the model. A change is merged into the present settings."""
 
-    mode: Literal["rounds", "buffered", "async", "elastic"] = "rounds"
+    mode: Annotated[str, one_of(MODE_TRAITS)] = "rounds"
     quorum: Clients | None = Field(None, description="The number of contributions that closes a round.")
     min_clients: Clients | None = Field(
         None,
@@ -116,9 +118,12 @@ class Federation(Model):
     )
 
     @property
-    def gathers(self) -> bool:
-        """Whether contributions wait in a round, rather than move the model at once."""
-        return self.mode in ("rounds", "buffered")
+    def traits(self) -> ModeTraits:
+        return MODE_TRAITS[self.mode]
+
+    def method(self) -> AggregationMethod | None:
+        """The robust aggregator, if there is one."""
+        return self.aggregator.method() if self.aggregator else None
 
     @property
     def robust(self) -> bool:
@@ -127,14 +132,15 @@ class Federation(Model):
 
     @property
     def least_clients(self) -> int:
-        return self.aggregator.least_clients if self.aggregator else 1
+        method = self.method()
+        return method.least_clients if method else 1
 
     def damping(self, staleness: int) -> float:
         return float((1 + staleness) ** -(self.staleness_exponent or 0.0))
 
     def at_default(self) -> list[str]:
         """The settings whose values are their mode's defaults."""
-        defaults = _MODES[self.mode]
+        defaults = self.traits.defaults
         return [name for name in defaults if getattr(self, name) == defaults[name]]
 
     def merged(self, changes: Self, defaulted: Collection[str]) -> Self:
@@ -148,15 +154,17 @@ class Federation(Model):
         mode = given.get("mode", self.mode)
         if mode == self.mode:
             return self.model_copy(update=given)
-        dropped = _MODES[self.mode].keys() - _MODES[mode].keys() - {"privacy"}
+        dropped = self.traits.defaults.keys() - MODE_TRAITS[mode].defaults.keys()
+        dropped.discard("privacy")  # A mode that lacks it must be refused, and not turn it off.
         return self.model_copy(update=dict.fromkeys([*dropped, *defaulted]) | given)
 
     def resolved(self) -> Self:
         """These settings with their mode's defaults, if they fit together."""
-        filled = _filled(self, "mode", _MODES, "federation")
-        if self.gathers:
+        defaults = {mode: traits.defaults for mode, traits in MODE_TRAITS.items()}
+        filled = _filled(self, "mode", defaults, "federation")
+        if self.traits.gathers:
             aggregator = self.aggregator or Aggregator()
-            filled["aggregator"] = _filled(aggregator, "name", _AGGREGATORS, "federation.aggregator")
+            filled["aggregator"] = _filled(aggregator, "name", _AGGREGATOR_DEFAULTS, "federation.aggregator")
         if self.cohort:
             filled["cohort"] = list(dict.fromkeys(self.cohort))
         settings = self.parse(filled, "federation")

@@ -52,7 +52,8 @@ async def _choose_replicas(
                 f"{where} has a master whose replicas are all away, and a later failover could lose "
                 "acknowledged steps; bring one back, or give --replicas"
             )
-        # A deposed master must miss the replica that was promoted, which in turn has one fewer of its own.
+        # Waiting for every replica stops a deposed master, since the promoted one no longer answers it.
+        # The promoted master has one replica fewer, so it waits for one fewer, but never for none.
         link.wait_for(Quorum(fewest, max(fewest - 1, min(fewest, 1))))
 
 
@@ -64,7 +65,7 @@ async def _check_masters(link: Link, durability: Durability) -> list[int]:
         except AuthenticationError:
             raise Invalid(f"Redis at {link.address.shown} refused the password, or needs one") from None
         except BusyLoadingError:
-            give_up = time.monotonic() + _PATIENCE_S  # a long log takes as long as it takes
+            give_up = time.monotonic() + _PATIENCE_S  # Loading a long file is no failure, however slow.
         except (RedisError, OSError) as error:
             if time.monotonic() > give_up:
                 raise Unavailable(f"cannot reach Redis at {link.address.shown}: {error}") from None

@@ -20,7 +20,7 @@ SESSIONS = FLEET + "sessions"  # sorted set of "NAME\0ID", in name order
 DEADLINES = FLEET + "deadlines"  # sorted set of "NAME\0TIME", scored by time
 WORKERS = "workers"  # after FLEET; hash: worker id -> its last heartbeat
 MAILBOX = "mailbox"  # after a process's prefix; stream of commands and replies
-LARGE_REPLY = "parcel:"  # after a process's prefix, + an id; no key, but a channel for large replies
+LARGE_REPLY = "parcel:"  # after a process's prefix, + an id: a Pub/Sub channel, and not a key
 
 
 def session(name: str) -> str:

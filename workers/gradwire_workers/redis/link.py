@@ -161,16 +161,10 @@ class Link:
             sources = self._sentinels or [
                 *map(self._node, dict.fromkeys([*self.address.seeds, *self._nodes]))
             ]
-            # All at once, so that one that hangs delays nothing.
+            # All are asked at once, so that one that hangs delays nothing.
             asked = [asyncio.ensure_future(self._ask(source)) for source in sources]
             try:
-                for left, answer in enumerate(asyncio.as_completed(asked), 1 - len(asked)):
-                    try:
-                        layout = await answer
-                        break
-                    except failures.ANY:
-                        if not left:
-                            raise
+                layout = await _first_success(asked)
             finally:
                 for task in asked:
                     task.cancel()
@@ -197,9 +191,19 @@ class Link:
         if not ranges:
             raise errors.ConnectionError("the Cluster has no slots assigned")
         default = self.address.seeds[0][0]
-        return [
-            (first, self._node(((at[0] or b"").decode() or default, at[1]))) for first, _, at, *_ in ranges
-        ]
+        layout = []
+        for first_slot, _, (host, port, *_), *_ in ranges:
+            layout.append((first_slot, self._node((host.decode() if host else default, port))))
+        return layout
+
+
+async def _first_success(tasks: Sequence[asyncio.Task[T]]) -> T:
+    """The first result to come. If all of them fail, it raises the last one's error."""
+    answers = asyncio.as_completed(tasks)
+    for _ in tasks[1:]:
+        with contextlib.suppress(*failures.ANY):
+            return await next(answers)
+    return await next(answers)
 
 
 def _raise_first(replies: Sequence[Any]) -> None:

@@ -32,7 +32,10 @@ class TooFewReplicas(RedisError):
 
 
 class Quorum(NamedTuple):
-    """How many replicas must confirm a write: `promoted` from a promotion until the master has `full`."""
+    """How many replicas must confirm a write.
+
+    It is `full` as a rule. A master that was just promoted needs only `promoted`, until it has them all.
+    """
 
     full: int = 0
     promoted: int = 0
@@ -144,7 +147,8 @@ class Node:
         replication = await self.info("replication")
         if replication["role"] != "master":
             return
-        # Only a promotion makes another server's history this one's past. A restart must lower nothing.
+        # After a promotion, the second id is the old master's, which this server did not have before.
+        # After a mere restart it is the server's own, and the number of replicas must not go down.
         replication_id = replication["master_replid"]
         past = replication["master_replid2"]
         if self.replication_id not in (replication_id, past) and past.strip("0"):
@@ -187,18 +191,20 @@ class Node:
         return [[next(rest) for _ in item] for _, item in items]
 
     async def _replicated(self, calls: list[Call], prefixes: list[str]) -> list[Any]:
-        # WAIT covers only this connection's writes, so reads and repeats write something first: in two
-        # slots, since one of them may be migrating.
+        # WAIT covers only this connection's writes, and a read or a repeat makes none. So a dummy write
+        # comes first. It is tried in two slots, since one of them may be migrating.
         syncs = [_SYNC(prefix) for prefix in list(dict.fromkeys(prefixes))[:2]]
         replies = await self.execute([*calls, *syncs, ("WAIT", self.replicas, _REPLICA_WAIT_MS)])
         *synced, confirmed = replies[len(calls) :]
-        for reply in (1 if 1 in synced else synced[0], confirmed):
-            if isinstance(reply, Exception):
-                raise reply
+        if all(isinstance(reply, Exception) for reply in synced):
+            raise synced[0]
+        if isinstance(confirmed, Exception):
+            raise confirmed
         needed = self.replicas
         if confirmed < self._quorum.full:
             await self.recount()
-        if confirmed < (needed := max(needed, self.replicas)):
+        needed = max(needed, self.replicas)
+        if confirmed < needed:
             raise TooFewReplicas(f"{confirmed} of {needed} replicas confirmed the write")
         return replies
 

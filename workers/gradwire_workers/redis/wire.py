@@ -1,4 +1,7 @@
-"""One open connection to Redis. redis-py connects and signs in, but its streams slow every call."""
+"""One open connection to Redis. Only this file touches redis-py's private attributes.
+
+redis-py connects and signs in. Its streams would then add 4% to a small step, so this reads the socket.
+"""
 
 import asyncio
 import socket
@@ -78,8 +81,10 @@ class Wire(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         self._reader.feed(data)
-        while (reply := self._reader.gets()) is not False:
+        reply = self._reader.gets()
+        while reply is not False:
             self._replies.append(reply)
+            reply = self._reader.gets()
         if len(self._replies) >= self._wanted:
             self._wake()
 

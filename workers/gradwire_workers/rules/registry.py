@@ -1,8 +1,6 @@
 """From what a user wrote to a resolved rule or schedule."""
 
-import importlib
 import inspect
-import pkgutil
 from collections.abc import Collection, Mapping
 from functools import lru_cache
 from types import ModuleType
@@ -14,6 +12,7 @@ from gradwire.errors import Invalid
 from gradwire_workers.rules import optimizers, schedules
 from gradwire_workers.rules.rule import Name, Rule
 from gradwire_workers.rules.schedule_base import Schedule
+from gradwire_workers.runtime.discovery import modules_in
 from gradwire_workers.runtime.schema import quoted, suggestion, unboxed
 
 # What a library does in all of its optimizers.
@@ -31,10 +30,7 @@ def _classes(*modules: ModuleType) -> list[Any]:
     return [kind for kind in found if inspect.isclass(kind) and "names" in vars(kind)]
 
 
-_MODULES = [
-    importlib.import_module(f"{optimizers.__name__}.{module.name}")
-    for module in pkgutil.iter_modules(optimizers.__path__)
-]
+_MODULES = modules_in(optimizers.__name__)
 RULES: dict[str, tuple[type[Rule], Name]] = {
     name.name: (kind, name) for kind in _classes(*_MODULES) for name in kind.names
 }

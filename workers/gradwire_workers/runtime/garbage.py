@@ -9,7 +9,7 @@ _turns = count(1)
 
 
 def take_over() -> None:
-    """Call it once the process is set up: the imported modules need no collector's visits."""
+    """Call it once the process is set up. It exempts all that exists by then, and makes collections rare."""
     gc.freeze()
     gc.set_threshold(200_000)
 

@@ -1,12 +1,21 @@
 """The base of every settings and request model: strict about meaning, lenient about spelling."""
 
 import difflib
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from functools import cache
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Self, Union, get_args, get_origin
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    GetPydanticSchema,
+    ValidationError,
+    ValidationInfo,
+    model_validator,
+)
+from pydantic_core import core_schema
 
 from gradwire.errors import Invalid
 
@@ -25,8 +34,13 @@ NonNegative = Annotated[float, Field(ge=0)]
 Count = Annotated[int, Field(ge=0, lt=2**53)]
 
 
+def one_of(names: Collection[str]) -> GetPydanticSchema:
+    """Like `Literal`, for a registry's names. They are read when the model is first used."""
+    return GetPydanticSchema(lambda *_: core_schema.literal_schema(list(names)))
+
+
 def unboxed(value: Any) -> Any:
-    """R writes `x` as `[x]`."""
+    """`x` for `[x]`, which is how R writes a single value."""
     return value[0] if isinstance(value, list) and len(value) == 1 else value
 
 

@@ -43,9 +43,10 @@ class Tasks:
 
     async def close(self, patience_s: float = 0.0) -> None:
         """Gives the tasks, and any that they start, time to finish; then cancels the rest."""
-        end = asyncio.get_running_loop().time() + patience_s
-        while self._running and (left_s := end - asyncio.get_running_loop().time()) > 0:
-            await asyncio.wait(self._running, timeout=left_s)
+        clock = asyncio.get_running_loop().time
+        end = clock() + patience_s
+        while self._running and clock() < end:
+            await asyncio.wait(self._running, timeout=end - clock())
         for task in self._running:
             task.cancel()
         await asyncio.gather(*self._running, return_exceptions=True)

@@ -1,1 +1,1 @@
-"""The state machine of one session: what a command means, and what it does to the arrays. No I/O."""
+"""What a session is: its settings, its metadata, its arrays and its log entries. It does no I/O."""

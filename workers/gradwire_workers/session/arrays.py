@@ -89,7 +89,8 @@ class Inputs:
         """All of a field in its masters' dtypes, with a sparse gradient's rows summed and sorted."""
         if field not in self._uploaded:
             given = self[field]
-            if field == "gradients" and (rows := self["rows"]):
+            rows = self["rows"]
+            if field == "gradients" and rows:
                 given = given | {name: self._coalesce(name, session.tensors[name].master) for name in rows}
             uploaded = self.backend.upload(list(given.values()), self._dtypes(field, session))
             self._uploaded[field] = dict(zip(given, uploaded, strict=True))

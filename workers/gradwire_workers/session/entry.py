@@ -72,7 +72,8 @@ def snapshot(session: Session, arrays: Arrays) -> tuple[Entry, Tensor]:
 
 def reproducible(effects: Sequence[Effect]) -> bool:
     """Whether every backend would make the same bits from these effects."""
-    return all(from_key(c.rule).exact for e in effects if isinstance(e, Step) for c in e.cohorts)
+    steps = (effect for effect in effects if isinstance(effect, Step))
+    return all(from_key(group.rule).exact for step in steps for group in step.groups)
 
 
 def results(

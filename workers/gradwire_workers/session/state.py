@@ -13,7 +13,7 @@ from gradwire_workers.runtime.schema import quoted, suggestion
 from gradwire_workers.session.policy import Policy, policy_of
 
 FORMAT = 2
-_TENSOR_OVERHEAD_BYTES = 512
+TENSOR_OVERHEAD_BYTES = 512
 _KEPT_REPLY_BYTES = 64 << 20
 _MASTERS = BY_CODE | dict.fromkeys(("F16", "BF16"), FLOATS["F32"])
 
@@ -50,9 +50,9 @@ class Participant(msgspec.Struct, frozen=True, array_like=True, gc=False):
 class Round(msgspec.Struct, frozen=True):
     number: int = 1
     opened: float = 0.0  # the time of its first contribution
-    unit: float = 0.0  # of `weight` and of the sums
-    weight: float = 0.0
-    closing: bool = False  # by hand
+    unit: float = 0.0  # `weight` and the sums count in multiples of this weight
+    weight: float = 0.0  # of all its contributions
+    closing: bool = False  # the owner has asked to close it
 
 
 class Abandoned(msgspec.Struct, frozen=True):
@@ -79,9 +79,9 @@ class Session(msgspec.Struct, frozen=True):
     # The open round is several fields, so that a contribution logs only what it changes.
     round: Round = Round()
     participants: dict[str, Participant] = {}  # in order of arrival
-    round_names: list[str] = []
-    cohort: list[str] | None = None
-    previous_clients: list[str] = []
+    round_names: list[str] = []  # the tensors that any of its contributions held
+    cohort: list[str] | None = None  # this round's own, in place of the setting
+    previous_clients: list[str] = []  # those of the round before
     abandoned: Abandoned | None = None  # the latest
     spent: dict[str, int] = {}  # rounds, by noise multiplier
     replies: dict[str, tuple[int, str]] = {}  # the version and client of each held elastic reply, by slot
@@ -104,7 +104,7 @@ class Session(msgspec.Struct, frozen=True):
 
     def kept_replies(self) -> int:
         """How many elastic replies the session keeps for retries."""
-        fitting = _KEPT_REPLY_BYTES // max(1, self._model_bytes())
+        fitting = _KEPT_REPLY_BYTES // max(1, self.contribution_bytes())
         return self.federation().kept_replies or min(max(fitting, 16), 1000)
 
     def info(self, field: str, name: str) -> TensorInfo:
@@ -115,34 +115,8 @@ class Session(msgspec.Struct, frozen=True):
             raise Invalid(f"{field} names {quoted(name)}, but the session has no parameters yet; send them")
         raise Invalid(f"{field} names an unknown tensor {quoted(name)}; {suggestion(name, self.tensors)}")
 
-    def footprint(self) -> int:
-        """The bytes that a worker needs for this session, once all its state exists."""
-        rules = self.policy.rules
-        total = 0
-        for name, info in self.tensors.items():
-            has_state = info.optimized or name in self.progress
-            slots = rules[info.group].slots(info.shape) if has_state else {}
-            elements = math.prod(info.shape) + sum(math.prod(slot.shape) for slot in slots.values())
-            total += elements * info.master.itemsize + _TENSOR_OVERHEAD_BYTES
-            if slots and rules[info.group].delay_tolerant:
-                past_sum = math.prod(info.shape) * info.master.itemsize + _TENSOR_OVERHEAD_BYTES
-                total += past_sum * self.policy.settings.max_staleness
-        return total + self._federation_bytes()
-
-    def _federation_bytes(self) -> int:
-        federation = self.policy.settings.federation
-        if federation is None or federation.mode == "async":
-            return 0
-        if federation.mode == "elastic":
-            return self.kept_replies() * self._model_bytes()
-        if federation.robust:
-            clients = federation.quorum or 0
-            distances = 32 * clients**2 if federation.least_clients > 1 else 0
-            return clients * self._model_bytes() + distances
-        return self._model_bytes(itemsize=8)
-
-    def _model_bytes(self, itemsize: int = 0) -> int:
-        """The bytes of one whole contribution."""
+    def contribution_bytes(self, itemsize: int = 0) -> int:
+        """The bytes of one whole contribution, in the masters' dtypes unless `itemsize` is given."""
         moving = [info for info in self.tensors.values() if not info.frozen]
         sizes = (math.prod(info.shape) * (itemsize or info.master.itemsize) for info in moving)
-        return sum(sizes) + len(moving) * _TENSOR_OVERHEAD_BYTES
+        return sum(sizes) + len(moving) * TENSOR_OVERHEAD_BYTES

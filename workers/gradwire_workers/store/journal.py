@@ -14,7 +14,9 @@ from gradwire_workers.runtime.schema import quoted
 from gradwire_workers.session.entry import Entry
 from gradwire_workers.session.state import FORMAT
 from gradwire_workers.store import index, session_scripts
-from gradwire_workers.store.blobs.payload import Payload, Unreadable
+from gradwire_workers.store.blobs.base import Unreadable
+from gradwire_workers.store.blobs.payload import Payload
+from gradwire_workers.store.blobs.redis import chunk_count
 from gradwire_workers.store.records import HEAD_LENGTH, Receipt, Record, decode_receipt, encode
 
 RECEIPT_S = 15 * 60
@@ -84,7 +86,8 @@ async def load(link: Link, name: str) -> Stored | None:
     head_key = prefix + keys.HEAD
     log_key = prefix + keys.LOG
     receipts_key = prefix + keys.RECEIPTS
-    # A full Redis refuses MULTI, and a script would copy the log; so read, then look whether it moved.
+    # A full Redis refuses MULTI, and a script would copy the log. So these reads are not atomic, and the
+    # last one checks that no write came between them.
     flat, log, receipts, again = await link.send_durably(
         prefix,
         (b"HGETALL", head_key),
@@ -164,7 +167,7 @@ async def commit(link: Link, name: str, write: Write) -> None:
 async def install(link: Link, name: str, head: str, position: int, entry: Entry, payload: Payload) -> None:
     """Makes a snapshot taken at `head` the session's, and frees the log up to there."""
     prefix = keys.session(name)
-    record = Record(entry, await payload.stage()).dump(head)
+    record = Record(entry, await payload.stage(link)).dump(head)
     await _run_script(
         link,
         prefix,
@@ -198,16 +201,17 @@ def _header(
     head: str, position: int, payload: Payload | None, ticket: Ticket | None = None
 ) -> dict[str, Any]:
     header: dict[str, Any] = {"head": head, "position": position, "chunks": 0}
-    if payload:
+    if payload and payload.blob.inline is None:
         header["blob"] = payload.blob.id
-        header["chunks"] = payload.blob.chunks
+        header["chunks"] = chunk_count(payload.blob.size)
     if ticket:
         header["ticket"], header["attempt"] = ticket
     return header
 
 
 async def _run_script(link: Link, prefix: str, call: Call, payload: Payload | None) -> None:
-    if payload and (last_chunk := await payload.remainder()):
+    last_chunk = await payload.finish() if payload else []
+    if last_chunk:
         # In a transaction, so that Redis writes both to its file at once and syncs once.
         verdict = (await link.send_durably(prefix, (b"MULTI",), *last_chunk, call, (b"EXEC",)))[-1][-1]
     else:
@@ -219,4 +223,4 @@ async def _run_script(link: Link, prefix: str, call: Call, payload: Payload | No
     if verdict == b"unstaged":
         raise Unstaged
     if payload:
-        payload.adopted()
+        payload.is_adopted = True

@@ -7,7 +7,7 @@ import msgspec
 import xxhash
 
 from gradwire_workers.session.entry import Entry
-from gradwire_workers.store.blobs.payload import Blob, Unreadable
+from gradwire_workers.store.blobs.base import Blob, Unreadable
 
 HEAD_LENGTH = 16
 
@@ -15,7 +15,10 @@ encode = msgspec.msgpack.Encoder().encode
 
 
 def new_head() -> str:
-    """Random, because after a failover a count could name two different states."""
+    """A name for a session's state after one write.
+
+    It is random, because after a failover a count could name two different states.
+    """
     return secrets.token_hex(HEAD_LENGTH // 2)
 
 

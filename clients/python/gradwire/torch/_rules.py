@@ -85,7 +85,8 @@ class Hyperparameters:
         keys = inspect.signature(kind).parameters.keys() - _NOT_ARITHMETIC
         self._fixed = {}
         if kind is optim.Adagrad:  # which reads this one from its defaults, whatever a group says
-            keys.remove(start := "initial_accumulator_value")
+            start = "initial_accumulator_value"
+            keys.remove(start)
             self._fixed[start] = _plain(optimizer.defaults[start])
         self._keys = sorted(keys)
         self._held: list[list[tuple[list[str], dict[str, Any]]]] = []
@@ -93,7 +94,8 @@ class Hyperparameters:
 
     def _values(self, group: Group) -> dict[str, Any]:
         values = {key: _plain(group[key]) for key in self._keys} | self._fixed
-        if isinstance(lr := values["lr"], float) and -_ROUNDING < lr < 0:  # LinearLR should have reached 0
+        lr = values["lr"]
+        if isinstance(lr, float) and -_ROUNDING < lr < 0:  # LinearLR can round to just below its final 0.
             values["lr"] = 0.0
         return values
 
@@ -120,7 +122,7 @@ class Hyperparameters:
             [(each["match"], {key: _plain(v) for key, v in each["optimizer"].items()}) for each in groups]
             for groups in stored
         ]
-        # The first part is the session's `optimizer`'s own, unless a group has each of those tensors.
+        # Whether some of the first group's tensors are in none of the session's groups.
         self._ungrouped = bool(stored[0]) and stored[0][0]["optimizer"] is settings["optimizer"]
 
     def overrides(self, groups: Sequence[Group]) -> dict[str, Any]:

@@ -101,7 +101,7 @@ class SessionSync:
             return self._client.restore(self.session.name, file, if_exists=choice).status()
 
         self._note_status(self._ranks.on_leader(create))
-        # Against the leader's weights, those of a rank that started otherwise are edits, and are not lost.
+        # Each rank remembers the leader's weights. If its own differ, the next step finds that as an edit.
         alone = type(self._ranks) is Alone
         weights.remember(
             _as_stored(weights, masters)
@@ -141,7 +141,8 @@ class SessionSync:
 
     def _checkpoint(self) -> Tensor:
         checkpoint = self.session.checkpoint()
-        status = self.session.status()  # afterwards, since an id never comes back
+        # The id is read afterwards. An id is never used twice, so it then vouches for the checkpoint too.
+        status = self.session.status()
         if status["id"] != self._id:
             with self._explaining_stale():
                 raise Stale("", version=status["version"])
@@ -236,7 +237,7 @@ class SessionSync:
         return status
 
     def pull(self, **settings: Any) -> None:
-        """Leaves the stored hyperparameters alone, since other writers' steps rest on them."""
+        """Takes the session's weights. Its hyperparameters stay, since other writers' steps rest on them."""
         status = self._usable_status()
         # The tensors are typed, so `dtype` never mattered, and a running session cannot take it.
         if changes := {name: value for name, value in settings.items() if name != "dtype"}:

@@ -65,7 +65,7 @@ class _Weight:
         self.version = self._address = -1
 
     def array(self) -> Tensor:
-        """`to_array`, which is too slow to repeat at each step for hundreds of small tensors."""
+        """The parameter as an array. The view is kept, since `to_array` is slow for many small tensors."""
         parameter = self.parameter
         if parameter.data_ptr() == self._address and parameter.is_set_to(self._alias):
             return self._view
@@ -79,7 +79,7 @@ class _Weight:
     def untouched(self, rows: Tensor | None) -> bool:
         """Whether torch saw no write, and `rows` are as they were."""
         parameter = self.parameter
-        if self.copy.base is not None:  # or it would keep a whole old reply alive
+        if self.copy.base is not None:  # As a view, it would keep a whole old reply in memory.
             self.copy = self.copy.copy()
         if parameter._version != self.version:
             return False
@@ -161,7 +161,8 @@ class Weights:
             partial = step is not None and (name not in step.values or name in step.rows)
             if partial and step and weight.untouched(step.rows.get(name)):
                 continue
-            if not _same(now := weight.array(), weight.copy):
+            now = weight.array()
+            if not _same(now, weight.copy):
                 edits[name] = now
             elif partial:
                 weight.version = weight.parameter._version

@@ -134,7 +134,7 @@ class Remote(Optimizer):
             self._drop_cached_state()
 
     def __reduce_ex__(self, _: object) -> tuple[Any, ...]:
-        # Two objects must not write to one session, and a saved file should outlive the server.
+        # A copy is local, since two must not write to one session and a pickle must outlive the server.
         fields = dict(self.__getstate__())
         fields["state"] = _state.on_devices(self.state, narrow=True)
         _, extras = self._sync.save(Weights(self.param_groups), self.state)
@@ -178,7 +178,8 @@ def remote(
     optimizer.param_groups[0].pop(_extras.KEY, None)
 
     # In place, so that schedulers, hooks and trainers that hold the optimizer already go on working.
-    # A fused optimizer's promise to unscale for GradScaler goes too, as does a scheduler's wrapper.
+    # These attributes would hide the new class's: the state, a scheduler's wrapper of `step`, and the
+    # flag by which a fused optimizer tells GradScaler that it unscales the gradients itself.
     for attribute in ("state", "step", "_step_supports_amp_scaling"):
         vars(optimizer).pop(attribute, None)
     optimizer.__class__ = _remote_class(type(optimizer))  # type: ignore[arg-type]

@@ -16,7 +16,7 @@ from gradwire_workers.backends.kernels import Kernel
 _log = logging.getLogger("gradwire.numba")
 
 _compiler = ThreadPoolExecutor(1, "gradwire-compile")
-# Thousands of small NumPy calls keep the GIL from the compiler, so a thread that makes them waits for it.
+# Thousands of small NumPy calls would keep the GIL from the compiler. After this many, a thread waits for it.
 _MOST_STAND_INS = 2000
 
 

@@ -98,7 +98,8 @@ class NumpyBackend(Backend):
             flags = array.flags
             if array.dtype != dtype or not (flags.c_contiguous and flags.aligned):
                 sources.append(array)
-                targets.append(array := self._empty(array.shape, np.dtype(dtype)))
+                array = self._empty(array.shape, np.dtype(dtype))
+                targets.append(array)
             results.append(array)
         if sources:
             self.download(sources, targets)
@@ -115,7 +116,10 @@ class NumpyBackend(Backend):
         def work(i: int, part: slice | None) -> None:
             source, target = pairs[i]
             loop = _copy if source.dtype == target.dtype else self._cast_loop(source.dtype, target.dtype)
-            loop(source[part], target[part]) if part else loop(source, target)
+            if part:
+                loop(source[part], target[part])
+            else:
+                loop(source, target)
 
         if pairs:
             spread(work, [target.size for _, target in pairs])

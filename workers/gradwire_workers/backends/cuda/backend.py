@@ -124,14 +124,18 @@ def _waves(jobs: Iterable[Job], first_flag: int) -> Iterator[tuple[Kernel, _Colu
         if scalars is not last_scalars:
             last_scalars = scalars
             packed = pack(*scalars)
-        sizes.append(size := arrays[0].size)
+        size = arrays[0].size
+        sizes.append(size)
         flags.append(flag)
         all_arrays += arrays
         all_scalars.append(packed)
         waiting = waiting + size
         if waiting >= wave:
             yield from tables.items()
-            tables, waiting, wave, last_kernel = {}, 0, 2 * waiting, None
+            tables = {}
+            wave = 2 * waiting
+            waiting = 0
+            last_kernel = None
     yield from tables.items()
 
 

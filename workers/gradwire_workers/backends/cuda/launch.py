@@ -48,7 +48,8 @@ class Launches:
     ) -> None:
         """Takes the table by columns, since a loop over rows would take longer than the kernel."""
         span = compiled.span
-        *firsts, blocks = 0, *accumulate([-(-size // span) for size in sizes])
+        firsts = [0, *accumulate([-(-size // span) for size in sizes])]  # Each tensor's first block.
+        blocks = firsts.pop()
         if not blocks:
             return
         data = (

@@ -58,11 +58,12 @@ def _loads(
     turns = cycle(buffers)
     buffer = next(turns)
     for host, device in zip(hosts, devices, strict=True):
-        start = 0
-        while (start := start + buffer.take(host, device, start)) < host.size:
+        start = buffer.take(host, device, 0)
+        while start < host.size:
             yield buffer
             buffer = next(turns)
             buffer.clear()
+            start += buffer.take(host, device, start)
     yield buffer
 
 

@@ -12,14 +12,12 @@ from gradwire_workers.commands import parameters, requests
 from gradwire_workers.commands.decision import Decision
 from gradwire_workers.commands.step import plan
 from gradwire_workers.federation import pieces, privacy
-from gradwire_workers.federation.aggregators import shared
-from gradwire_workers.federation.settings import Aggregator
+from gradwire_workers.federation.aggregators import AggregationMethod
+from gradwire_workers.federation.aggregators.median import Median
 from gradwire_workers.federation.sums import Term, shares
 from gradwire_workers.session.arrays import Arrays, Inputs, Layouts, state_name
 from gradwire_workers.session.effects.step import Assign
 from gradwire_workers.session.state import Participant, Session
-
-_MEDIAN = Aggregator(name="median")
 
 
 def allocate(session: Session, backend: Backend, names: Collection[str], *, pulls: bool = False) -> Inputs:
@@ -62,15 +60,14 @@ def _left_out(participants: Sequence[Participant]) -> dict[str, list[str]]:
 
 def of_round(session: Session, arrays: Arrays) -> Decision:
     """The step that the open round comes to. A tensor that a client left out counts as unchanged by it."""
-    federation = session.federation()
     derived = allocate(session, arrays.backend, session.round_names)
     selected = None
-    if federation.robust and federation.aggregator:
-        selected = _fill_robustly(session, arrays, federation.aggregator, derived)
+    if method := session.federation().method():
+        selected = _fill_robustly(session, arrays, method, derived)
     else:
         _fill_with_means(session, arrays, derived)
     decision = step(session, derived, list(session.participants.values()))
-    if federation.aggregator and federation.aggregator.attackers is not None:
+    if selected is not None:
         decision.note(selected=selected)
     return decision
 
@@ -109,8 +106,10 @@ def _mean(session: Session, backend: Backend, total: Array) -> pieces.Values:
     return noised
 
 
-def _fill_robustly(session: Session, arrays: Arrays, aggregator: Aggregator, derived: Inputs) -> list[str]:
-    """Returns the clients whose optimized tensors count. Buffers have no say in that choice."""
+def _fill_robustly(
+    session: Session, arrays: Arrays, method: AggregationMethod, derived: Inputs
+) -> list[str] | None:
+    """Returns the clients that the method selected, if it selects. Buffers have no say in that choice."""
     backend = arrays.backend
     clients = sorted(session.participants)  # By name, so that the order of arrival breaks no tie.
     slots = {client: str(slot) for slot, client in enumerate(session.participants)}
@@ -122,20 +121,21 @@ def _fill_robustly(session: Session, arrays: Arrays, aggregator: Aggregator, der
         return [arrays["held"].get(state_name(slots[client], name), unchanged) for client in clients]
 
     deltas = {name: held(name) for name in derived["gradients"]}
-    selected = shared.select(backend, aggregator, deltas.values(), len(clients))
-    weights = [session.participants[clients[i]].weight for i in selected]
+    selected = method.select(backend, deltas.values(), len(clients))
+    counted = range(len(clients)) if selected is None else selected
+    weights = [session.participants[client].weight for client in clients]
     for name, out in derived["gradients"].items():
-        values = shared.combine(backend, aggregator, [deltas[name][i] for i in selected], weights)
-        pieces.fill(backend, out, values, -1.0, len(selected))
+        values = method.combine(backend, [deltas[name][i] for i in counted], [weights[i] for i in counted])
+        pieces.fill(backend, out, values, -1.0, len(counted))
     # A client with good weights may still have bad buffers, so those are judged over all the clients.
-    for_buffers = aggregator if aggregator.attackers is None else _MEDIAN
+    for_buffers = method if selected is None else Median()
     for name, out in derived["parameters"].items():
         if is_float(out.dtype):
-            pieces.fill(backend, out, shared.combine(backend, for_buffers, held(name), []), 1.0, len(clients))
+            pieces.fill(backend, out, for_buffers.combine(backend, held(name), weights), 1.0, len(clients))
         else:
             in_order = backend.xp.sort(backend.xp.stack(held(name)), axis=0)
             backend.download([in_order[len(clients) // 2]], [out])
-    return [clients[i] for i in selected]
+    return None if selected is None else [clients[i] for i in selected]
 
 
 def _metrics(participants: Sequence[Participant], robustly: bool) -> dict[str, float | None]:

@@ -1,6 +1,5 @@
 """Deciding a federated contribution: who may send what, and when."""
 
-import math
 from contextlib import suppress
 from typing import Any
 
@@ -12,10 +11,10 @@ from gradwire.dtypes import Tensor, is_float
 from gradwire.errors import Conflict, Forbidden, Invalid, NotFinite
 from gradwire_workers.commands import checks, parameters, requests
 from gradwire_workers.commands.decision import Decision, Request
-from gradwire_workers.commands.federated import divergence, immediate, rounds
+from gradwire_workers.commands.federated import divergence
+from gradwire_workers.commands.federated.modes import mode_of
 from gradwire_workers.commands.messages import Command, Reply
 from gradwire_workers.federation import privacy
-from gradwire_workers.federation.settings import Federation
 from gradwire_workers.runtime.schema import quoted
 from gradwire_workers.session import terms
 from gradwire_workers.session.arrays import Inputs
@@ -29,10 +28,11 @@ def decide(session: Session, request: Request[requests.Contribution]) -> Decisio
     inputs = request.inputs
     federation = session.federation()
     client = _client(request)
-    staleness = _staleness(session, federation, fields.base_version)
-    kind = _kind(inputs, federation, staleness)
-    if federation.gathers:
-        rounds.admit(session, client, has_token=request.command.client is not None)
+    mode = mode_of(session)
+    staleness = mode.staleness(session, fields.base_version)
+    participant = Participant(client, fields.weight, staleness, fields.metrics)
+    kind = _kind(inputs)
+    mode.admit(session, request, participant)
     first = not session.tensors
     if first and kind == "parameters":
         if federation.privacy or request.command.client is not None:
@@ -49,13 +49,7 @@ def decide(session: Session, request: Request[requests.Contribution]) -> Decisio
         )
     if not (first or federation.robust or federation.privacy):
         divergence.refuse(session, request, client, names, norms)
-    participant = Participant(client, fields.weight, staleness, fields.metrics)
-    if federation.gathers:
-        decision = rounds.join(session, request, participant, names)
-    elif first:
-        decision = Decision(session, outcome=immediate.RECEIVED)
-    else:
-        decision = immediate.apply(session, request, participant, names)
+    decision = mode.contribute(session, request, participant, names, first)
     if len(names) < len(sent):
         decision.outcome = decision.outcome | {"ignored": [*decision.outcome.get("ignored", ()), "frozen"]}
     if first:
@@ -65,10 +59,9 @@ def decide(session: Session, request: Request[requests.Contribution]) -> Decisio
 
 
 def reply(session: Session, request: Request[requests.Contribution], fields: dict[str, Any]) -> Reply:
-    federation = session.policy.settings.federation
-    if not federation or federation.mode != "elastic" or request.command.minimal:
+    if session.policy.settings.federation is None:  # A repeat, after federation was turned off.
         return Reply(200, fields)
-    return immediate.elastic_reply(session, request, fields)
+    return mode_of(session).reply(session, request, fields)
 
 
 def scoped(command: Command, body: Tensor) -> Command:
@@ -91,25 +84,11 @@ def _client(request: Request[requests.Contribution]) -> str:
     raise Invalid('client is required: any name that tells this client from the others, as in "client": "a"')
 
 
-def _staleness(session: Session, federation: Federation, base_version: int | None) -> int:
-    if base_version is None and federation.mode != "elastic":
-        raise Invalid("base_version is required: the version of the parameters that the client started from")
-    allowed = math.inf if federation.max_staleness is None else federation.max_staleness
-    return checks.staleness(session, base_version, 0 if federation.mode == "rounds" else allowed)
-
-
-def _kind(inputs: Inputs, federation: Federation, staleness: int) -> str:
+def _kind(inputs: Inputs) -> str:
     kinds = [kind for kind in terms.KINDS if inputs[kind]]
     if len(kinds) != 1:
         found = " and ".join(kinds) or "none"
         raise Invalid(f"a contribution has one of parameters, deltas and gradients; this has {found}")
-    if federation.mode == "elastic" and (kinds != ["parameters"] or inputs["buffers"]):
-        raise Invalid("in elastic mode a contribution is the client's own `parameters`, buffers included")
-    if federation.mode == "buffered" and staleness and kinds == ["parameters"]:
-        raise Invalid(
-            f"these parameters are {staleness} version(s) stale, and the server no longer has their base; "
-            "in buffered mode, send deltas or gradients"
-        )
     return kinds[0]
 
 

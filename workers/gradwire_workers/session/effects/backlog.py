@@ -32,11 +32,11 @@ class Recall(msgspec.Struct, tag="recall"):
             total = state[state_name("gradient_sum", name)]
             if self.staleness:
                 where = ... if rows is None else rows
-                state[state_name("backlog", name)][where] = total[where] - self._seen(
-                    arrays, name, total, rows
-                )
+                seen = self._seen(arrays, name, total, rows)
+                state[state_name("backlog", name)][where] = total[where] - seen
             if self.depth and (rows is None or rows.size):
-                arrays["past"][key := state_name(str(self.version), name)] = _copy(total, rows)
+                key = state_name(str(self.version), name)
+                arrays["past"][key] = _copy(total, rows)
                 if rows is not None:
                     arrays["past_rows"][key] = rows
         for key in [key for key in arrays["past"] if int(key.partition("/")[0]) <= self.version - self.depth]:

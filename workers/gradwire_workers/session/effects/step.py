@@ -21,8 +21,8 @@ _LIMITS = {code: LARGEST[dtype] for code, dtype in FLOATS.items()}
 class Assign(msgspec.Struct, tag="assign", omit_defaults=True):
     """Copies a field of the body into the same field of the arrays.
 
-    With `echo`, an element that is the master rounded to a dtype in which the client may have held it keeps
-    the master. `reply_code` is one more such dtype.
+    A client that holds its weights in a narrow dtype sends them back rounded. With `echo`, an element that
+    is only the master, rounded, keeps the master. `reply_code` names one more dtype that it may have used.
     """
 
     field: str
@@ -70,7 +70,7 @@ class TensorGroup(msgspec.Struct, array_like=True):
 class Step(msgspec.Struct, tag="step", omit_defaults=True):
     """Applies the body's gradients. `scales` are the factors of norm clipping."""
 
-    cohorts: list[TensorGroup]
+    groups: list[TensorGroup] = msgspec.field(name="cohorts")
     clip_value: float | None = None
     scales: dict[str, float] = {}
     noise_sigma: float = 0.0
@@ -83,7 +83,7 @@ class Step(msgspec.Struct, tag="step", omit_defaults=True):
         pending = []
         sparse = inputs["rows"]
         scales = self.scales
-        for group in self.cohorts:
+        for group in self.groups:
             rule = from_key(group.rule)
             for name in group.names:
                 parameter = parameters[name]

@@ -1,0 +1,109 @@
+"""Taking a contribution into the open round."""
+
+import math
+from typing import Any
+
+from msgspec.structs import replace
+
+from gradwire.errors import AlreadyContributed, Invalid, NotFinite, NotInCohort
+from gradwire_workers.commands import requests
+from gradwire_workers.commands.decision import Decision, Request
+from gradwire_workers.commands.federated.quorum import (
+    cohort_of,
+    counts_once,
+    is_due,
+    most_each,
+    next_look_at,
+    quorum_of,
+)
+from gradwire_workers.federation.settings import Privacy
+from gradwire_workers.runtime.schema import quoted
+from gradwire_workers.session import terms
+from gradwire_workers.session.effects.federated import Accumulate, KeepContribution
+from gradwire_workers.session.state import Participant, Session
+
+
+def admit(session: Session, client: str, has_token: bool) -> None:
+    cohort = cohort_of(session)
+    if cohort is not None and client not in cohort:
+        raise NotInCohort(f"client {quoted(client)} is not in this round's cohort", version=session.version)
+    most = most_each(session, has_token)
+    if most is None:
+        return
+    if counts_once(session.federation()):
+        own = int(client in session.participants)
+    else:
+        own = sum(participant.client == client for participant in session.participants.values())
+    if own >= most:
+        share = "" if most == 1 else f" {own} times, which is one site's share"
+        raise AlreadyContributed(
+            f"client {quoted(client)} has contributed to this round{share}; wait for the next version",
+            version=session.version,
+        )
+
+
+def join(
+    session: Session, request: Request[requests.Contribution], participant: Participant, names: list[str]
+) -> Decision:
+    federation = session.federation()
+    block_size = request.fields.block_size
+    damping = federation.damping(participant.staleness)
+    slot = str(len(session.participants))
+    outcome: dict[str, Any] = {"received": len(session.participants) + 1, "quorum": quorum_of(session)}
+    if federation.privacy:
+        # These describe the client's data, and would leave with no noise.
+        unused = {
+            "buffers": any(session.tensors[name].buffer for name in names),
+            "metrics": participant.metrics,
+            "weight": participant.weight != 1,
+        }
+        outcome["ignored"] = [field for field, given in unused.items() if given]
+        participant = replace(participant, weight=1.0, metrics={})
+        names = [name for name in names if not session.tensors[name].buffer]
+        damping *= _clipping(session, request, federation.privacy, names)
+    session = _with_names(session, names)
+    participant = replace(participant, left_out=sorted(set(session.round_names).difference(names)))
+    before = session.round if session.participants else replace(session.round, opened=request.now)
+    # Weights are counted in a power of two near the largest, which rounds nothing and cannot overflow.
+    unit = max(before.unit, math.ldexp(0.5, math.frexp(participant.weight)[1]))
+    weight = participant.weight / unit
+    shrink = before.unit / unit
+    key = participant.client if counts_once(federation) else slot
+    after = replace(
+        session,
+        round=replace(before, unit=unit, weight=before.weight * shrink + weight),
+        participants=session.participants | {key: participant},
+    )
+    held = KeepContribution(slot, damping, block_size)
+    summed = Accumulate(weight, damping, shrink, block_size)
+    decision = Decision(after, [held if federation.robust else summed], outcome=outcome)
+    if not session.participants or is_due(after, request.now):
+        decision.deadline = next_look_at(after, request.now)
+    return decision
+
+
+def _with_names(session: Session, names: list[str]) -> Session:
+    """The session with `names` among its round's. Those who are in already have left the new ones out."""
+    known = set(session.round_names)
+    new = [name for name in names if name not in known]
+    if not new:
+        return session
+    earlier = {key: replace(p, left_out=p.left_out + new) for key, p in session.participants.items()}
+    return replace(session, round_names=session.round_names + new, participants=earlier)
+
+
+def _clipping(
+    session: Session, request: Request[requests.Contribution], private: Privacy, names: list[str]
+) -> float:
+    """The factor that clips this contribution."""
+    # If a client could choose its tensors, that choice would show in the result with no noise on it.
+    if lacking := {name for name, info in session.tensors.items() if info.optimized}.difference(names):
+        raise Invalid(
+            f"this contribution lacks {quoted(min(lacking))}; under privacy each holds every optimized "
+            "tensor, so the owner must list those that are not trained in `frozen`"
+        )
+    deltas = terms.of(session, request.arrays, request.inputs, request.fields.block_size, names)
+    norm = math.hypot(*sorted(term.norm() for _, term in deltas))
+    if not math.isfinite(norm):
+        raise NotFinite("this contribution is too large to clip: the square of its norm overflows")
+    return private.clip_norm / max(norm, private.clip_norm)

@@ -1,0 +1,42 @@
+from typing import Any
+
+from gradwire_workers.commands.decision import Decision
+from gradwire_workers.commands.federated import joining, status
+from gradwire_workers.commands.federated.modes.base import Contribution, Mode
+from gradwire_workers.federation.settings import ModeTraits
+from gradwire_workers.session.state import Participant, Session
+
+ROUND_SETTINGS: dict[str, Any] = {
+    "quorum": None,
+    "min_clients": None,
+    "deadline_s": None,
+    "aggregator": {},
+    "privacy": None,
+    "cohort": None,
+}
+
+
+class Rounds(Mode):
+    """All contributions start from one version, and the model moves when their round closes."""
+
+    name = "rounds"
+    traits = ModeTraits(ROUND_SETTINGS, gathers=True, synchronous=True)
+
+    def admit(self, session: Session, request: Contribution, participant: Participant) -> None:
+        joining.admit(session, participant.client, has_token=request.command.client is not None)
+
+    def contribute(
+        self, session: Session, request: Contribution, participant: Participant, names: list[str], first: bool
+    ) -> Decision:
+        return joining.join(session, request, participant, names)
+
+    def describe(self, session: Session, site: str | None) -> dict[str, Any]:
+        return status.describe(session, site)
+
+    def memory_bytes(self, session: Session) -> int:
+        federation = session.federation()
+        method = federation.method()
+        if method is None:
+            return session.contribution_bytes(itemsize=8)  # The running sums are float64.
+        clients = federation.quorum or 0
+        return clients * session.contribution_bytes() + method.scratch_bytes(clients)
