@@ -28,6 +28,7 @@ def _settings(
         Path | None, flag("data-dir", "For the built-in Redis. Default: ~/.local/share/gradwire.")
     ] = None,
     redis_url: Annotated[str | None, flag("redis-url", flags.REDIS_URL)] = None,
+    blobs: flags.Blobs = None,
     durability: flags.Durability = flags.Level.disk,
     replicas: flags.Replicas = None,
     device: flags.Device = "auto",
@@ -46,7 +47,9 @@ def _settings(
     )
     key = (api_key or "").strip() or None
     config = Config(host, port, key, origins, tls_cert, tls_key, Limits(**limits))
-    options = Options(redis_url or "", durability.value, replicas, None if no_worker else device, memory)
+    options = Options(
+        redis_url or "", durability.value, replicas, None if no_worker else device, memory, blobs=blobs
+    )
     return config, options, data_dir
 
 

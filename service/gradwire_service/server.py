@@ -43,12 +43,8 @@ async def serve(config: Config, options: Options, data_folder: Path | None) -> N
         listener = stack.enter_context(_bind(config))
         lines = []
         if not options.redis_url:
-            if options.durability == "replica":
-                raise Invalid("--durability replica needs --redis-url: the built-in Redis has no replica")
-            folder = data_folder or process.default_folder()
-            url = await stack.enter_async_context(process.run(folder, options.durability == "disk"))
-            # A fixed id, so that a restart owns its sessions at once instead of waiting out a heartbeat.
-            options = replace(options, redis_url=url, process_id="local")
+            folder = (data_folder or process.default_folder()).expanduser()
+            options = await _with_own_redis(stack, options, folder)
             lines = [f"data        {folder}"]
         fleet = await stack.enter_async_context(Fleet.open(options))
         context = Context(config, fleet)
@@ -92,6 +88,21 @@ async def serve(config: Config, options: Options, data_folder: Path | None) -> N
             )
         print(f"gradwire is serving on {url}", *fleet.banner(), *lines, sep="\n  ", flush=True)
         await server.serve([listener])
+
+
+async def _with_own_redis(stack: AsyncExitStack, options: Options, folder: Path) -> Options:
+    if options.durability == "replica":
+        raise Invalid("--durability replica needs --redis-url: the built-in Redis has no replica")
+    persistent = options.durability == "disk"
+    blobs = options.blobs or (str(folder / "blobs") if persistent else "redis")
+    if not persistent and blobs != "redis":
+        raise Invalid(
+            "--durability memory empties the built-in Redis at each start, so --blobs must be redis"
+        )
+    url = await stack.enter_async_context(process.run(folder, persistent, holds_blobs=blobs == "redis"))
+    # With a fixed id, a restart owns its sessions at once instead of waiting out the old heartbeat.
+    options = replace(options, redis_url=url, blobs=blobs, process_id="local")
+    return replace(options, redis_folder=folder / "redis") if persistent else options
 
 
 def _tls(config: Config) -> ssl.SSLContext | None:

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
 def worker(
     redis_url: Annotated[str, flags.flag("redis-url", flags.REDIS_URL)],
+    blobs: flags.Blobs = None,
     durability: flags.Durability = flags.Level.disk,
     replicas: flags.Replicas = None,
     device: flags.Device = "auto",
@@ -27,9 +28,9 @@ def worker(
 
     logs.configure(log_level)
     if check:
-        flags.run(_check(Options(redis_url, "memory", device=None)))
+        flags.run(_check(Options(redis_url, "memory", device=None, blobs=blobs)))
     else:
-        flags.run(_work(Options(redis_url, durability.value, replicas, device, memory)))
+        flags.run(_work(Options(redis_url, durability.value, replicas, device, memory, blobs=blobs)))
 
 
 async def _check(options: "Options") -> None:

@@ -8,13 +8,14 @@ import time
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from gradwire import buffers, codec, keys
 from gradwire.dtypes import Tensor
-from gradwire.errors import Damaged, Error, NotFound
+from gradwire.errors import Damaged, Error, NoRoom, NotFound, Overloaded
 from gradwire_workers import backends
 from gradwire_workers.commands import requests, verbs
 from gradwire_workers.commands.messages import Command, Reply
@@ -25,12 +26,13 @@ from gradwire_workers.dispatch.roster import BEAT_S, Roster
 from gradwire_workers.dispatch.router import Router
 from gradwire_workers.engine.engine import Engine
 from gradwire_workers.redis.durability import Durability, connect
-from gradwire_workers.redis.link import Link
 from gradwire_workers.runtime import garbage, machine, names
 from gradwire_workers.runtime.tasks import Tasks
 from gradwire_workers.store import index
+from gradwire_workers.store.blobs import pairing, stores
+from gradwire_workers.store.blobs.base import IN_REDIS
 from gradwire_workers.store.blobs.payload import Payload
-from gradwire_workers.store.blobs.redis import RedisBlobs
+from gradwire_workers.store.blobs.stores import Blobs
 
 _DRAIN_S = 30.0
 _CLEAN_UP_S = 2.0
@@ -51,14 +53,18 @@ class Options:
     device: str | None = "auto"
     memory_bytes: int | None = None
     process_id: str | None = None
+    blobs: str | None = None  # As `--blobs`. By default they are in Redis.
+    redis_folder: Path | None = None  # Where Redis writes its file, if that is on this host.
 
 
 class Fleet:
     """One process's part in the fleet."""
 
-    def __init__(self, link: Link, options: Options) -> None:
+    def __init__(self, blobs: Blobs, options: Options) -> None:
+        link = blobs.link
         self.link = link
-        self._blobs = RedisBlobs(link)
+        self.blobs = blobs
+        self._patrol = index.Patrol(link)
         self._durability = options.durability
         self.id = options.process_id or f"{host()}-{os.getpid()}-{secrets.token_hex(3)}"
         self.backend = None if options.device is None else backends.select(options.device)
@@ -66,8 +72,8 @@ class Fleet:
         self._inbox = None
         if self.backend:
             capacity = options.memory_bytes or machine.session_memory(self.backend.memory_bytes)
-            self._engine = Engine(link, self._blobs, self.backend, capacity, self.id)
-            self._inbox = Inbox(link, self._blobs, self._engine)
+            self._engine = Engine(blobs, self.backend, capacity, self.id)
+            self._inbox = Inbox(blobs, self._engine)
         self._cleanups = Tasks()
         self._loops = Tasks()
         self._roster = Roster(link, self.id, self._engine)
@@ -81,13 +87,18 @@ class Fleet:
         async with AsyncExitStack() as stack:
             link = await connect(options.redis_url, options.durability, options.replicas)
             stack.push_async_callback(link.close)
-            fleet = cls(link, options)
+            outside = stores.open_store(options.blobs or IN_REDIS)
+            await pairing.pair(link, outside)
+            fleet = cls(Blobs(link, outside, options.redis_folder), options)
             stack.push_async_callback(fleet._close)
             await fleet._roster.beat()
             fleet._loops.repeat("heartbeat", fleet._heartbeat, BEAT_S)
             fleet._loops.repeat("deadlines", fleet._await_deadlines, BEAT_S)
             fleet._loops.repeat("clean-up", fleet._clean_up, _CLEAN_UP_S)
             fleet._loops.repeat("mailbox", mailbox.Reader(link, fleet.id, fleet._deliver).deliver_next, 0)
+            if fleet._engine:
+                fleet._loops.repeat("compaction", fleet._compact, _CLEAN_UP_S)
+                fleet._loops.repeat("sweep", fleet.blobs.sweep, stores.SWEEP_S)
             yield fleet
 
     def banner(self) -> list[str]:
@@ -99,15 +110,12 @@ class Fleet:
             f"device      {device}",
             f"durability  {self._durability}{replicas}",
             f"redis       {self.link.address.shown}",
+            f"blobs       {self.blobs.outside.address if self.blobs.outside else 'in Redis'}",
         ]
 
     def payload(self, session: str, buffer: Tensor) -> Payload:
-        """A write's body. Report its progress with `advance`, and hand it to `submit` or `release`."""
-        return Payload(self._blobs, session, buffer)
-
-    def release(self, payload: Payload) -> None:
-        if payload.needs_discard:
-            self._cleanups.start(payload.discard())
+        """A write's body. Report its progress with `advance`, and hand it to `submit` or release it."""
+        return Payload(self.blobs, session, buffer)
 
     async def submit(self, command: Command, payload: Payload | None = None) -> Reply:
         version = None
@@ -127,7 +135,7 @@ class Fleet:
         finally:
             self.reads.notify_write(command.session, version)
             if payload:
-                self.release(payload)
+                payload.release()
 
     async def fork(self, command: Command, body: Tensor) -> Reply:
         """Restores the checkpoint of `command.session` under the name and changes that `body` holds."""
@@ -187,7 +195,14 @@ class Fleet:
         if self._engine and self._inbox:
             self._inbox.forget_old()
             await self._engine.drop_outdated()
-            await index.sweep(self.link)
+        if self.blobs.outside:
+            await self.blobs.outside.drop_spares(everything=False)
+
+    async def _compact(self) -> None:
+        """Gives a snapshot to each session that has lain idle, or that has old contributions in its log."""
+        for name in await self._patrol.next_due():
+            with suppress(NotFound, Damaged, NoRoom, Overloaded):
+                await self._router.submit(Command("compact", name))
 
     async def _wake(self, session: str, at: float) -> None:
         try:
@@ -195,6 +210,8 @@ class Fleet:
             with suppress(NotFound, Damaged):
                 await self.submit(Command("wake", session, fields={"at": at}))
             await index.remove_deadline(self.link, session, at)
+        except NoRoom:
+            await asyncio.sleep(_CLEAN_UP_S)  # The deadline stays, so this is tried again.
         finally:
             self._awaited_deadlines.discard((session, at))
 
@@ -217,3 +234,6 @@ class Fleet:
         await self._cleanups.close(_DRAIN_S)
         if self._engine:
             await self._engine.close()
+        await self.blobs.tasks.close(_DRAIN_S)
+        with suppress(Error):
+            await self.blobs.drop_spares()

@@ -206,10 +206,17 @@ class SessionCalls:
 
     def _save(self, path: FilePath, *, progress: Progress | None = None) -> Plan[None]:
         """Streams the session's checkpoint to a file, which is replaced only by a whole one."""
+        return self._download("/checkpoint", path, progress)
+
+    def _backup(self, path: FilePath, *, progress: Progress | None = None) -> Plan[None]:
+        """Like `save`, with the history, tokens, idempotency keys and open round too."""
+        return self._download("/backup", path, progress)
+
+    def _download(self, suffix: str, path: FilePath, progress: Progress | None) -> Plan[None]:
         partial = Path(f"{os.fspath(path)}.{os.urandom(4).hex()}.part")
         try:
             with partial.open("wb") as sink:
-                yield from self._call("GET", "/checkpoint", sink=sink, progress=progress)
+                yield from self._call("GET", suffix, sink=sink, progress=progress)
                 sink.flush()
                 os.fsync(sink.fileno())
             partial.replace(path)
@@ -309,6 +316,26 @@ class ClientCalls(ABC, Generic[S]):
         session = self.session(name)
         yield from session._call("PUT", "/checkpoint", request, query={"if_exists": if_exists}, key=key)
         return session
+
+    def _restore_backup(
+        self,
+        name: str,
+        path: FilePath,
+        *,
+        if_exists: IfExists = "error",
+        key: str | None = None,
+        progress: Progress | None = None,
+    ) -> Plan[S]:
+        """Creates a session from what `Session.backup` wrote. Its tokens work only under its old name."""
+        session = self.session(name)
+        yield from session._call(
+            "PUT", "/backup", file_body(path, progress), query={"if_exists": if_exists}, key=key
+        )
+        return session
+
+    def _storage(self) -> Plan[Json]:
+        """The room that is left, in Redis and on disk."""
+        return dict((yield from self._server.call("GET", "/storage")).json())
 
     def _sessions(self, *, search: str | None = None) -> Plan[list[Json]]:
         """A summary of each session, in order of name; with `search`, of those whose name holds it."""

@@ -9,6 +9,8 @@ import numpy as np
 
 from gradwire.dtypes import Tensor
 
+PAGE_BYTES = 4096
+
 _SMALLEST_BYTES = 1 << 17
 _SPARE_BYTES = 64 << 20
 _IDLE_S = 10.0
@@ -18,7 +20,10 @@ _idle: deque[tuple[float, Tensor]] = deque()
 
 
 def allocate(size: int) -> Tensor:
-    """An uninitialized uint8 array. Its memory is reused only after it and all its views are gone."""
+    """An uninitialized uint8 array. Its memory is reused only after it and all its views are gone.
+
+    A large one starts on a page, so that a disk can read and write it directly.
+    """
     if size < _SMALLEST_BYTES:
         return np.empty(size, np.uint8)
     block = _take(size)
@@ -46,7 +51,9 @@ def _take(size: int) -> Tensor:
                 return block
             _idle.appendleft((since, block))
     # A little extra, since the next message's header may be longer.
-    return np.empty(size + 4096, np.uint8)
+    memory = np.empty(size + 2 * PAGE_BYTES, np.uint8)
+    start = -memory.ctypes.data % PAGE_BYTES
+    return memory[start : start + size + PAGE_BYTES]
 
 
 def _give_back(block: Tensor) -> None:

@@ -59,6 +59,7 @@ class Session(SessionCalls):
     history = blocking(SessionCalls._history)
     report = blocking(SessionCalls._report)
     save = blocking(SessionCalls._save)
+    backup = blocking(SessionCalls._backup)
     checkpoint = blocking(SessionCalls._checkpoint)
     load = blocking(SessionCalls._load)
     create_token = blocking(SessionCalls._create_token)
@@ -82,6 +83,8 @@ class Client(ClientCalls[Session]):
 
     create = blocking(ClientCalls[Session]._create)
     restore = blocking(ClientCalls[Session]._restore)
+    restore_backup = blocking(ClientCalls[Session]._restore_backup)
+    storage = blocking(ClientCalls[Session]._storage)
     sessions = blocking(ClientCalls[Session]._sessions)
     optimizers = blocking(ClientCalls[Session]._optimizers)
     workers = blocking(ClientCalls[Session]._workers)
@@ -129,6 +132,7 @@ class AsyncSession(SessionCalls):
     history = awaiting(SessionCalls._history)
     report = awaiting(SessionCalls._report)
     save = awaiting(SessionCalls._save)
+    backup = awaiting(SessionCalls._backup)
     checkpoint = awaiting(SessionCalls._checkpoint)
     load = awaiting(SessionCalls._load)
     create_token = awaiting(SessionCalls._create_token)
@@ -148,6 +152,8 @@ class AsyncClient(ClientCalls[AsyncSession]):
 
     create = awaiting(ClientCalls[AsyncSession]._create)
     restore = awaiting(ClientCalls[AsyncSession]._restore)
+    restore_backup = awaiting(ClientCalls[AsyncSession]._restore_backup)
+    storage = awaiting(ClientCalls[AsyncSession]._storage)
     sessions = awaiting(ClientCalls[AsyncSession]._sessions)
     optimizers = awaiting(ClientCalls[AsyncSession]._optimizers)
     workers = awaiting(ClientCalls[AsyncSession]._workers)

@@ -25,6 +25,11 @@ _GAUGES = {
     "queue_depth": "Commands running or waiting in a worker.",
     "batch_size": "Mean writes a launch since the worker started.",
 }
+_STORAGE = {
+    "redis_used_bytes": "Redis's memory.",
+    "redis_free_bytes": "Room below maxmemory, on the fullest master.",
+    "disk_free_bytes": "Room on the disk of the blob folder and of the built-in Redis.",
+}
 _COUNTS = {
     "writes": "Writes committed.",
     "repeats": "Repeated writes that were answered and not applied.",
@@ -48,12 +53,16 @@ def observe(route: str, status: int, seconds: float) -> None:
     durations.observe(seconds)
 
 
-class _Workers(Collector):
-    def __init__(self, workers: list[dict[str, Any]]) -> None:
+class _Fleet(Collector):
+    def __init__(self, workers: list[dict[str, Any]], storage: dict[str, Any]) -> None:
+        self._storage = storage
         self._workers = workers
 
     def collect(self) -> Iterator[Metric]:
         yield GaugeMetricFamily("gradwire_workers", "Live workers.", len(self._workers))
+        for name, text in _STORAGE.items():
+            if self._storage.get(name) is not None:
+                yield GaugeMetricFamily(f"gradwire_{name}", text, self._storage[name])
         for name, text in _GAUGES.items():
             gauge = GaugeMetricFamily(f"gradwire_{name}", text, labels=["worker"])
             for worker in self._workers:
@@ -73,7 +82,7 @@ class _Workers(Collector):
         yield stages
 
 
-def exposition(workers: list[dict[str, Any]]) -> Response:
+def exposition(workers: list[dict[str, Any]], storage: dict[str, Any]) -> Response:
     registry = CollectorRegistry()
-    registry.register(_Workers(workers))
+    registry.register(_Fleet(workers, storage))
     return Response(generate_latest(_REGISTRY) + generate_latest(registry), media_type=CONTENT_TYPE_LATEST)

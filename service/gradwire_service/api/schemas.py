@@ -138,5 +138,14 @@ class Workers(BaseModel):
     workers: list[Worker]
 
 
+class Storage(BaseModel):
+    blobs: str = Field(description="Where large bodies go: redis, folder or s3.")
+    redis_used_bytes: int
+    redis_free_bytes: int | None = Field(
+        description="Below `maxmemory` on the fullest master; null with none."
+    )
+    disk_free_bytes: int | None = Field(description="For the blob folder and the built-in Redis, if any.")
+
+
 class Health(BaseModel):
     status: str

@@ -110,6 +110,23 @@ async def restore_checkpoint(request: HttpRequest) -> Response:
     return await submit.run(request, "restore", if_exists=request.query(Creating).if_exists)
 
 
+@route("GET", f"{_SESSION}/backup", {200: codec.MEDIA_TYPE})
+async def get_backup(request: HttpRequest) -> Response:
+    """Back up one moment of the session, with its history, tokens, idempotency keys and open round"""
+    async with request.context.exports:
+        reply = await request.fleet.submit(submit.command_of(request, "backup"))
+    return await responses.render(reply, True)
+
+
+@route("PUT", f"{_SESSION}/backup", _CREATED, body=VERBS["restore_backup"], query=Creating)
+async def restore_backup(request: HttpRequest) -> Response:
+    """Create a session from a backup
+
+    It gets a new id. Over an existing session, that one's revocations and privacy spent stay in force.
+    """
+    return await submit.run(request, "restore_backup", if_exists=request.query(Creating).if_exists)
+
+
 @route("POST", f"{_SESSION}/load", {200: schemas.Status}, body=VERBS["load"], query=Loading)
 async def load_checkpoint(request: HttpRequest) -> Response:
     """Load a checkpoint into a session

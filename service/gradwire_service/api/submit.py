@@ -38,7 +38,7 @@ def command_of(request: HttpRequest, verb: str, **options: Any) -> Command:
         limits=request.context.config.tensor_limits,
         **options,
     )
-    if verb in ("restore", "load", "checkpoint"):
+    if verb in ("restore", "restore_backup", "load", "checkpoint"):
         # A checkpoint lists each tensor's state too, and must go back in if the tensors themselves did.
         command.limits = replace(command.limits, header_bytes=_STATES * command.limits.header_bytes)
     if participant := request.participant:
@@ -63,7 +63,7 @@ async def run(request: HttpRequest, verb: str, **options: Any) -> Response:
             await access.confirm(request)
     except BaseException:
         for payload in staged:
-            fleet.release(payload)
+            payload.release()
         raise
     command.from_json = not body.binary
     reply = await fleet.submit(command, staged[0])

@@ -1,5 +1,7 @@
 """What the service offers and how it is doing."""
 
+import asyncio
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
@@ -30,6 +32,12 @@ async def list_workers(request: HttpRequest) -> Response:
     return responses.json({"workers": await request.fleet.workers()})
 
 
+@route("GET", "/v1/storage", {200: schemas.Storage})
+async def get_storage(request: HttpRequest) -> Response:
+    """Show the room that is left, in Redis and on disk"""
+    return responses.json(await request.fleet.blobs.describe())
+
+
 @route("GET", "/healthz", {200: schemas.Health})
 async def health(request: HttpRequest) -> Response:
     """Whether this process answers"""
@@ -54,4 +62,8 @@ async def readiness(request: HttpRequest) -> Response:
 @route("GET", "/metrics", {200: "text/plain"})
 async def get_metrics(request: HttpRequest) -> Response:
     """Metrics for Prometheus"""
-    return metrics.exposition(request.fleet.last_known_workers())
+    storage = {}
+    with suppress(Error, TimeoutError):  # The other metrics matter most while Redis is away.
+        async with asyncio.timeout(1):
+            storage = await request.fleet.blobs.describe()
+    return metrics.exposition(request.fleet.last_known_workers(), storage)

@@ -4,17 +4,21 @@ import asyncio
 import fcntl
 import logging
 import os
+import re
 import shutil
 import subprocess
 import tempfile
 import time
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from pathlib import Path
 from urllib.parse import quote
 
-from gradwire.errors import Invalid, Unavailable
-from gradwire_service.redis_server.upkeep import ENVIRONMENT, Upkeep
+from redis.asyncio import Redis
+from redis.exceptions import RedisError
+
+from gradwire.errors import Damaged, Invalid, Unavailable
+from gradwire_service.redis_server import tail, upkeep
 from gradwire_workers.runtime import machine
 from gradwire_workers.runtime.tasks import Tasks
 
@@ -32,11 +36,12 @@ _SETTINGS = {
     "save": "",
     "maxmemory-policy": "noeviction",
     "appendfsync": "always",
-    # Gradients do not compress, and each blob and record has a checksum of its own.
-    "rdbcompression": "no",
-    "rdbchecksum": "no",
-    "auto-aof-rewrite-percentage": "0",  # until `Upkeep` knows the data's size
+    "rdbcompression": "no",  # Gradients do not compress.
+    "auto-aof-rewrite-percentage": "0",  # `upkeep` decides when the file is written again.
+    "aof-load-truncated": "no",  # `tail` decides what may be cut off.
 }
+# How Redis says that it cannot read its file.
+_DAMAGE = re.compile(r"# (.*(?:Bad file format|Unexpected end of file|Unknown command|RDB|manifest|exist).*)")
 
 
 def default_folder() -> Path:
@@ -55,7 +60,7 @@ class _Redis:
         self.process = subprocess.Popen(
             arguments,
             cwd=folder,
-            env=ENVIRONMENT | os.environ,
+            env=upkeep.ENVIRONMENT | os.environ,
             pass_fds=[lock],
             start_new_session=True,
             stdin=quiet,
@@ -81,8 +86,69 @@ class _Redis:
         self._watchdog.communicate()
 
 
+class _Supervisor:
+    """Keeps one redis-server running in a folder."""
+
+    def __init__(self, arguments: list[str], folder: Path, lock: int, client: Redis) -> None:
+        self._arguments = arguments
+        self._folder = folder
+        self._lock = lock
+        self._client = client
+        self._running: _Redis | None = None
+
+    async def start(self) -> None:
+        """Returns once it has read its file."""
+        upkeep.keep_ballast(self._folder)
+        last = tail.last_file(self._folder / "appendonlydir")
+        cut_bytes = tail.cut_zeros(last) if last else 0
+        failure = await self._launch()
+        if failure and last and "Unexpected end of file" in failure:
+            unfinished_bytes = await asyncio.to_thread(tail.cut_unfinished_write, last)
+            cut_bytes += unfinished_bytes
+            if unfinished_bytes:
+                failure = await self._launch()
+        if cut_bytes:
+            _log.warning("cut an unfinished write off Redis's file", extra={"file": last, "bytes": cut_bytes})
+        if failure is None:
+            return
+        if damage := _DAMAGE.search(failure):
+            raise Damaged(
+                f"Redis's file in {self._folder} is damaged, and has been left as it is. Restore a backup "
+                f"into a new --data-dir. Redis says: {damage[1][:200]}"
+            )
+        raise Unavailable(f"redis-server did not start; see {self._folder / 'redis.log'}")
+
+    async def restart_if_ended(self) -> None:
+        status = self._running.process.poll() if self._running else None
+        if status is not None:
+            log = self._folder / "redis.log"
+            _log.warning("redis-server ended, and is started again", extra={"status": status, "log": log})
+            try:
+                await self.start()
+            finally:
+                await asyncio.sleep(0.5)
+
+    def stop(self) -> None:
+        if self._running:
+            self._running.stop()
+
+    async def _launch(self) -> str | None:
+        """None once Redis answers, or else what it logged before it ended."""
+        self.stop()
+        log = self._folder / "redis.log"
+        logged_bytes = log.stat().st_size if log.exists() else 0
+        (self._folder / _SOCKET).unlink(missing_ok=True)
+        self._running = _Redis(self._arguments, self._folder, self._lock)
+        while self._running.process.poll() is None:
+            with suppress(RedisError):
+                await self._client.dbsize()
+                return None
+            await asyncio.sleep(0.005)
+        return log.read_bytes()[logged_bytes:].decode(errors="replace") if log.exists() else ""
+
+
 @asynccontextmanager
-async def run(data_folder: Path, persistent: bool) -> AsyncIterator[str]:
+async def run(data_folder: Path, persistent: bool, holds_blobs: bool) -> AsyncIterator[str]:
     """Yields the URL. Without `persistent`, nothing is written to disk."""
     program = shutil.which("redis-server") or shutil.which("valkey-server")
     if program is None:
@@ -98,24 +164,21 @@ async def run(data_folder: Path, persistent: bool) -> AsyncIterator[str]:
                 f"{data_folder} holds durable sessions; --durability memory needs another --data-dir"
             )
         chosen = {"appendonly": "yes" if persistent else "no", "maxmemory": str(machine.memory_bytes() // 2)}
+        # Blobs have checksums of their own, and are too large to check twice.
+        chosen["rdbchecksum"] = "no" if holds_blobs else "yes"
         arguments = [os.path.abspath(program)]
         arguments += [part for name, value in (_SETTINGS | chosen).items() for part in (f"--{name}", value)]
-        (folder / _SOCKET).unlink(missing_ok=True)
-        running = [_Redis(arguments, folder, lock)]
-        stack.callback(lambda: running[0].stop())
-        while not (folder / _SOCKET).exists():
-            if running[0].process.poll() is not None:
-                raise Unavailable(f"redis-server did not start; see {folder / 'redis.log'}")
-            await asyncio.sleep(0.005)
+        url = f"unix://{quote(os.fsencode(_reachable(folder, stack) / _SOCKET))}"
+        client = await stack.enter_async_context(Redis.from_url(url, protocol=2))
+        supervisor = _Supervisor(arguments, folder, lock, client)
+        stack.callback(supervisor.stop)
+        await supervisor.start()
         jobs = Tasks()
         stack.push_async_callback(jobs.close)
-        jobs.repeat("Redis's restart", lambda: _restart_if_ended(running, arguments, folder, lock), 0.1)
-        url = f"unix://{quote(os.fsencode(_reachable(folder, stack) / _SOCKET))}"
-        upkeep = Upkeep(url)
-        stack.push_async_callback(upkeep.close)
-        jobs.repeat("Redis's memory", upkeep.purge, 1.0)
+        jobs.repeat("Redis's restart", supervisor.restart_if_ended, 0.1)
+        jobs.repeat("Redis's memory", upkeep.Memory(client).purge, 1.0)
         if persistent:
-            jobs.repeat("Redis's file", lambda: upkeep.follow(folder / "appendonlydir"), 0.1)
+            jobs.repeat("Redis's files", upkeep.Files(client, folder, holds_blobs).look, 0.1)
         yield url
 
 
@@ -153,14 +216,3 @@ def _reachable(folder: Path, stack: AsyncExitStack) -> Path:
     link = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="gradwire-", dir="/tmp"))) / "redis"
     link.symlink_to(folder)
     return link
-
-
-async def _restart_if_ended(running: list[_Redis], arguments: list[str], folder: Path, lock: int) -> None:
-    status = running[0].process.poll()
-    if status is not None:
-        _log.warning(
-            "redis-server ended, and is started again", extra={"status": status, "log": folder / "redis.log"}
-        )
-        running[0].stop()
-        running[0] = _Redis(arguments, folder, lock)
-        await asyncio.sleep(0.5)

@@ -39,6 +39,7 @@ class Decision:
     history: dict[str, Any] | None = None
     derived: Inputs | None = None
     deadline: float | None = None
+    backed_up_rows: bytes | None = None  # From a backup: the history, tokens and receipts to start with.
 
     def note(self, **facts: Any) -> None:
         """Adds to the version's record in the history."""

@@ -11,13 +11,13 @@ from msgspec.structs import replace
 from gradwire import codec
 from gradwire.dtypes import Tensor
 from gradwire.errors import Error, Invalid, NotFound, TooLarge
-from gradwire_workers.commands import checkpoint, lifecycle, parameters, requests, step
+from gradwire_workers.commands import backup, checkpoint, lifecycle, parameters, requests, step
 from gradwire_workers.commands.decision import Decision, Request
 from gradwire_workers.commands.federated import contribution, quorum, rounds
 from gradwire_workers.commands.messages import Command, Reply
 from gradwire_workers.runtime.schema import Model, quoted, suggestion
 from gradwire_workers.session import terms
-from gradwire_workers.session.arrays import Arrays, Inputs
+from gradwire_workers.session.arrays import FIELDS, Arrays, Inputs
 from gradwire_workers.session.settings import Changes, Settings
 from gradwire_workers.session.state import Session
 
@@ -61,6 +61,14 @@ VERBS = {
         creates=True,
         needs_arrays=False,
     ),
+    "restore_backup": Verb(
+        backup.Backup,
+        (*FIELDS, backup.RECORDS),
+        backup.restore,
+        lifecycle.status,
+        creates=True,
+        needs_arrays=False,
+    ),
     "load": Verb(checkpoint.Load, ("parameters", "state"), checkpoint.load, lifecycle.status),
     "configure": Verb(Changes, (), lifecycle.configure, lifecycle.status),
     "set_parameters": Verb(requests.SetParameters, ("parameters",), lifecycle.set_parameters),
@@ -73,7 +81,9 @@ VERBS = {
     "status": Verb(requests.NoFields, reply=lifecycle.status, needs_arrays=False),
     "read": Verb(requests.Read, ("rows",), reply=parameters.read),
     "checkpoint": Verb(requests.NoFields, reply=checkpoint.export),
-    # The engine carries these two out itself: a deletion, and a look at whatever is `due`.
+    # The engine carries these out itself. `wake` only makes whatever is `due`, and `compact` a snapshot.
+    "backup": Verb(requests.NoFields),
+    "compact": Verb(requests.NoFields),
     "delete": Verb(requests.NoFields),
     "wake": Verb(requests.Wake),
 }

@@ -10,10 +10,10 @@ from gradwire_workers.dispatch import mailbox
 from gradwire_workers.dispatch.large_replies import LargeReply
 from gradwire_workers.dispatch.mailbox import Answer, Order, Pull
 from gradwire_workers.engine.engine import Engine
-from gradwire_workers.redis.link import Link
 from gradwire_workers.runtime.tasks import Tasks
-from gradwire_workers.store.blobs.base import BlobStore, Unreadable
-from gradwire_workers.store.blobs.payload import Payload, load
+from gradwire_workers.store.blobs.base import Unreadable
+from gradwire_workers.store.blobs.payload import Payload
+from gradwire_workers.store.blobs.stores import Blobs
 from gradwire_workers.store.journal import Ticket, Unstaged, Withdrawn
 
 _log = logging.getLogger("gradwire.inbox")
@@ -23,11 +23,11 @@ _MAILED_BYTES = 128 << 10
 
 
 class Inbox:
-    def __init__(self, link: Link, blobs: BlobStore, engine: Engine) -> None:
+    def __init__(self, blobs: Blobs, engine: Engine) -> None:
         self._blobs = blobs
         self.tasks = Tasks()
         self.open = True
-        self._link = link
+        self._link = blobs.link
         self._engine = engine
         self._running: dict[str, LargeReply | None] = {}
         self._finished: OrderedDict[str, float] = OrderedDict()
@@ -75,7 +75,9 @@ class Inbox:
         payload = None
         try:
             if order.blob:
-                payload = Payload(self._blobs, name, await load(self._blobs, name, order.blob), order.blob)
+                payload = Payload(
+                    self._blobs, name, await self._blobs.load(name, order.blob), stored_as=order.blob
+                )
         except Unreadable:
             raise Unstaged from None
         except MemoryError:

@@ -155,7 +155,7 @@ class Router:
         answer = None
         sent = 0
         try:
-            order.blob = await payload.stage(self._link) if payload else None
+            order.blob = await payload.stage() if payload else None
             while not waiting.done():
                 if sent and (await self._moved(owner, order) or time.monotonic() > give_up):
                     break
@@ -174,6 +174,8 @@ class Router:
             raise Error.from_problem(answer.fields)
         if payload and answer.committed:
             payload.is_adopted = True
+        elif payload and not answer.fields.get("replayed"):
+            payload.offers -= 1  # This attempt is over, and logged another body or none.
         body = None if answer.body is None else np.frombuffer(answer.body, np.uint8)
         if answer.large_body_bytes:
             body = await large_replies.receive(

@@ -6,7 +6,8 @@ from collections import OrderedDict
 from collections.abc import Callable
 
 from gradwire.errors import NoRoom, Overloaded
-from gradwire_workers.engine.resident import LOG_ALLOWANCE_BYTES, Resident
+from gradwire_workers.engine.log_size import LOG_ALLOWANCE_BYTES
+from gradwire_workers.engine.resident import Resident
 from gradwire_workers.runtime.schema import quoted
 
 _SESSION_OVERHEAD_BYTES = 8 << 10

@@ -12,18 +12,17 @@ from gradwire.errors import Conflict, Damaged, Error, Invalid, KeyReused, NoRoom
 from gradwire_workers.backends import Backend
 from gradwire_workers.commands import verbs
 from gradwire_workers.commands.messages import UNCHANGED, Command, Reply
-from gradwire_workers.engine import loader
+from gradwire_workers.engine import backups, loader
 from gradwire_workers.engine.cache import Cache
 from gradwire_workers.engine.compute import Compute, SharedLaunchFailed
 from gradwire_workers.engine.resident import Resident
 from gradwire_workers.engine.snapshots import Snapshots
 from gradwire_workers.engine.turns import Turns
-from gradwire_workers.engine.writer import Writer
-from gradwire_workers.redis.link import Link
+from gradwire_workers.engine.writer import Call, Writer
 from gradwire_workers.runtime.schema import quoted
 from gradwire_workers.store import journal
-from gradwire_workers.store.blobs.base import BlobStore
 from gradwire_workers.store.blobs.payload import Payload
+from gradwire_workers.store.blobs.stores import Blobs
 from gradwire_workers.store.journal import HeadMoved, Ticket
 from gradwire_workers.store.records import Receipt
 
@@ -40,32 +39,31 @@ class CommitInDoubt(Exception):
 
 
 class Engine:
-    def __init__(
-        self, link: Link, blobs: BlobStore, backend: Backend, capacity_bytes: int, worker_id: str
-    ) -> None:
-        self._blobs = blobs
+    def __init__(self, blobs: Blobs, backend: Backend, capacity_bytes: int, worker_id: str) -> None:
         self.id = worker_id
-        self._link = link
+        self._blobs = blobs
+        self._link = blobs.link
         self._turns = Turns()
         self._compute = Compute(backend, self._turns)
         self._cache = Cache(capacity_bytes, self._turns.busy)
-        self._snapshots = Snapshots(link, blobs, self._compute, self._cache, self._turns)
-        self._writer = Writer(link, blobs, self._compute, self._cache, self._snapshots, worker_id)
+        self._snapshots = Snapshots(blobs, self._compute, self._cache, self._turns)
+        self._writer = Writer(blobs, self._compute, self._cache, self._snapshots, worker_id)
         self._unswept: list[str] = []
 
     async def submit(
         self, command: Command, payload: Payload | None = None, ticket: Ticket | None = None
     ) -> Reply:
         name = command.session
+        call = Call(command, payload, ticket)
         await self._turns.take(name)
         try:
             for _ in range(_MOST_RELOADS):
                 try:
-                    return await self._serve(command, payload, ticket)
+                    return await self._serve(call)
                 except CommitInDoubt as doubt:
                     # The write may have applied, so its retry must not reach a new session of the same name.
                     if not verbs.VERBS[command.verb].creates:
-                        command = msgspec.structs.replace(command, session_id=doubt.session_id)
+                        call.command = msgspec.structs.replace(command, session_id=doubt.session_id)
                 except (HeadMoved, SharedLaunchFailed):
                     pass
                 self._cache.drop(name)
@@ -121,30 +119,25 @@ class Engine:
         await self._snapshots.tasks.close(_CLOSING_S)
         self._compute.close()
 
-    async def _serve(self, command: Command, payload: Payload | None, ticket: Ticket | None) -> Reply:
+    async def _serve(self, call: Call) -> Reply:
+        command = call.command
         name = command.session
         verb = verbs.VERBS[command.verb]
         if command.verb == "delete":
-            return await self._delete(command, ticket)
-        resident = self._cache.get(name)
-        if resident is None:
-            resident = await self._load(command)
+            return await self._delete(call)
+        if verb.decide:
+            call.digest = _digest(command, call.payload)
+        resident = self._cache.get(name) or await self._load(command)
         if resident is None:
             if not verb.creates:
                 raise verbs.missing(name)
-            return await self._writer.write(None, command, payload, _digest(command, payload), ticket)
+            return await self._writer.write(None, call)
         try:
             if verb.needs_arrays:
-                # A wake brings the time of its deadline, in case this host's clock is behind the sender's.
-                await self._run_due_writes(
-                    name, resident, command.fields["at"] if command.verb == "wake" else 0.0
-                )
+                resident = await self._brought_up_to_date(resident, command)
             if verb.decide:
-                return await self._write(resident, command, payload, ticket)
-            await journal.confirm(self._link, name, resident.head)
-            if command.known_head == resident.head:
-                return Reply(UNCHANGED, {})
-            return await self._read(resident, command, payload, {})
+                return await self._write(resident, call)
+            return await self._serve_read(resident, call)
         except Error as error:
             # A refusal is an answer too, and a worker that was paused must not give one from an old cache.
             if not isinstance(error, Unavailable):
@@ -155,32 +148,56 @@ class Engine:
         name = command.session
         with_arrays = verbs.VERBS[command.verb].needs_arrays
         try:
-            resident = await loader.load(
-                self._link, self._blobs, self._compute, self._cache, name, with_arrays
-            )
+            resident = await loader.load(self._blobs, self._compute, self._cache, name, with_arrays)
         except Damaged:
             if command.if_exists != "replace":
                 raise
             return await loader.damaged_placeholder(self._link, self._compute, name)
         # A snapshot that is due is taken now: the session may be evicted before a queued one gets its turn.
-        if resident and resident.snapshot_due(0, self._cache.log_allowance_bytes):
+        if resident and self._snapshots.is_due(resident, 0):
             with suppress(MemoryError):
                 await self._snapshots.take(name, resident)
         return resident
 
-    async def _write(
-        self, resident: Resident, command: Command, payload: Payload | None, ticket: Ticket | None
-    ) -> Reply:
+    async def _brought_up_to_date(self, resident: Resident, command: Command) -> Resident:
+        """The session after the writes that are due. If there is no room for them, a read goes on without."""
+        # A wake brings the time of its deadline, in case this host's clock is behind the sender's.
+        at = command.fields["at"] if command.verb == "wake" else 0.0
+        try:
+            await self._run_due_writes(command.session, resident, at)
+        except NoRoom:
+            if verbs.writes(command) or command.verb == "wake":
+                raise
+            if resident.dirty:
+                self._cache.drop(command.session)
+                reloaded = await self._load(command)
+                if reloaded is None:
+                    raise HeadMoved from None
+                return reloaded
+        return resident
+
+    async def _serve_read(self, resident: Resident, call: Call) -> Reply:
+        command = call.command
+        if command.verb == "backup":
+            return await backups.export(self._link, self._compute, command.session, resident)
+        await journal.confirm(self._link, command.session, resident.head)
+        if command.verb == "compact":
+            await self._snapshots.take(command.session, resident)
+        if command.known_head == resident.head:
+            return Reply(UNCHANGED, {})
+        return await self._answer(resident, call, {})
+
+    async def _write(self, resident: Resident, call: Call) -> Reply:
+        command = call.command
         name = command.session
-        digest = _digest(command, payload)
         receipt = resident.receipts.get(command.key)
         if receipt and command.sequence <= receipt.sequence:
-            return await self._repeat(resident, command, payload, receipt, digest)
+            return await self._repeat(resident, call, receipt)
         if command.session_id not in (None, resident.session.id):
             raise Conflict(f"session {quoted(name)} was replaced while this request was on its way")
         resends = self._link.resend_count
         try:
-            reply = await self._writer.write(resident, command, payload, digest, ticket)
+            reply = await self._writer.write(resident, call)
         except HeadMoved:
             if self._link.resend_count == resends:
                 raise
@@ -189,30 +206,29 @@ class Engine:
             try:
                 await self._run_due_writes(name, resident)
             except (HeadMoved, SharedLaunchFailed, Error, MemoryError):
-                resident.dirty = True  # the write itself stands, and the next command settles the rest
+                resident.dirty = True  # This write stands. The next command reloads, and makes the rest.
             verbs.catch_up(command, reply, resident.session)
         return reply
 
-    async def _repeat(
-        self, resident: Resident, command: Command, payload: Payload | None, receipt: Receipt, digest: int
-    ) -> Reply:
+    async def _repeat(self, resident: Resident, call: Call, receipt: Receipt) -> Reply:
+        command = call.command
         if command.sequence < receipt.sequence:
             raise Conflict(f"this Idempotency-Key has moved on to sequence {receipt.sequence}")
-        if digest != receipt.digest or receipt.if_exists not in (None, command.if_exists):
+        if call.digest != receipt.digest or receipt.if_exists not in (None, command.if_exists):
             raise KeyReused("this Idempotency-Key was used with another request; give each write its own")
         if receipt.outcome.get("replaced") and not verbs.VERBS[command.verb].creates:
             raise Conflict(f"this write was applied, and session {quoted(command.session)} was then replaced")
         await journal.confirm(self._link, command.session, resident.head)
         self._compute.counts["repeats"] += 1
-        reply = await self._read(resident, command, payload, {**receipt.outcome, "replayed": True})
+        reply = await self._answer(resident, call, {**receipt.outcome, "replayed": True})
         reply.status = receipt.status
         return reply
 
-    async def _read(
-        self, resident: Resident, command: Command, payload: Payload | None, outcome: dict[str, Any]
-    ) -> Reply:
+    async def _answer(self, resident: Resident, call: Call, outcome: dict[str, Any]) -> Reply:
+        """The reply to a read or a repeat, from the session as it is."""
+
         def work() -> Reply:
-            request = verbs.read_request(command, payload.data if payload else None, resident.arrays)
+            request = verbs.read_request(call.command, call.body, resident.arrays)
             return verbs.answer(resident.session, request, outcome)
 
         reply = await self._compute.call(resident.footprint, work)
@@ -224,24 +240,27 @@ class Engine:
         while command := verbs.due(resident.session, max(at, time.time())):
             command.session = name
             try:
-                await self._writer.write(resident, command, None, 0, None)
+                await self._writer.write(resident, Call(command))
             except Invalid as error:
-                # The attempt may have spoiled the arrays, so what replaces it starts from Redis.
+                # The attempt may have spoiled the arrays, so what replaces it starts from the stored session.
                 self._cache.drop(name)
-                fresh = await loader.load(self._link, self._blobs, self._compute, self._cache, name, True)
+                fresh = await loader.load(self._blobs, self._compute, self._cache, name, True)
                 if fresh and fresh.head == resident.head:
-                    await self._writer.write(fresh, verbs.fallback_command(command, error), None, 0, None)
+                    await self._writer.write(fresh, Call(verbs.fallback_command(command, error)))
                 raise HeadMoved from None
             # Between rounds a snapshot holds no sums and delays nobody, so one is taken at half the limit.
-            if resident.snapshot_due(resident.log_bytes // 2, self._cache.log_allowance_bytes):
+            if self._snapshots.is_due(resident, resident.log.cost // 2):
                 await self._snapshots.take(name, resident)
 
-    async def _delete(self, command: Command, ticket: Ticket | None) -> Reply:
+    async def _delete(self, call: Call) -> Reply:
+        command = call.command
         self._cache.drop(command.session)
         # Only a key that the user chose is remembered, or every deletion would leave something behind.
         key = "" if command.sequence else command.key
-        if await journal.delete(self._link, command.session, command.session_id, key, ticket) is False:
+        freed = await journal.delete(self._link, command.session, command.session_id, key, call.ticket)
+        if freed is None:
             raise verbs.missing(command.session)
+        await self._blobs.release(freed, erase=True)
         return Reply(204, {})
 
 

@@ -1,56 +1,84 @@
 """Rebuilds a session from its snapshot and log. Recovery, failover and undoing a bad step are all this."""
 
+import asyncio
+import time
 from collections import OrderedDict
+from collections.abc import Sequence
+from itertools import zip_longest
 
 from gradwire import codec
 from gradwire.dtypes import Tensor
 from gradwire_workers.commands.footprint import footprint
 from gradwire_workers.engine.cache import Cache
 from gradwire_workers.engine.compute import Compute
-from gradwire_workers.engine.resident import Resident, log_cost
+from gradwire_workers.engine.resident import Resident
 from gradwire_workers.redis.link import Link
 from gradwire_workers.session.arrays import Arrays, Inputs
 from gradwire_workers.session.entry import Entry, apply_effects
 from gradwire_workers.session.state import Session
 from gradwire_workers.store import journal
-from gradwire_workers.store.blobs import payload
-from gradwire_workers.store.blobs.base import BlobStore, Unreadable
+from gradwire_workers.store.blobs.base import Unreadable
+from gradwire_workers.store.blobs.stores import Blobs
+from gradwire_workers.store.records import Record
+
+_DECODING_WEIGHT_BYTES = 16 << 10  # Reading one record's metadata takes as long as work on this many bytes.
 
 
-async def load(
-    link: Link, blobs: BlobStore, compute: Compute, cache: Cache, name: str, with_arrays: bool
-) -> Resident | None:
+async def load(blobs: Blobs, compute: Compute, cache: Cache, name: str, with_arrays: bool) -> Resident | None:
     """The session as committed. Only one loaded `with_arrays` joins the cache."""
-    stored = await journal.load(link, name)
+    stored = await journal.load(blobs.link, name)
     if stored is None:
         return None
-    final = await compute.call(len(stored.records) << 14, _metadata, stored)
-    resident = Resident(
-        final, Arrays(compute.backend), stored.head, stored.position, OrderedDict(stored.receipts)
-    )
+    final = await compute.call(len(stored.records) * _DECODING_WEIGHT_BYTES, _metadata, stored)
+    receipts = OrderedDict(stored.receipts)
+    resident = Resident(final, Arrays(compute.backend), stored.head, stored.position, receipts)
+    resident.deadline = stored.deadline
     if not with_arrays:
         return resident
     resident.footprint = footprint(final)
-    log = stored.records[stored.has_snapshot :]
-    resident.log_bytes = sum(log_cost(record.blob, resident.footprint) for record in log)
+    for record in stored.records[stored.has_snapshot :]:
+        resident.log.add(record.blob, resident.footprint)
+        resident.logging_since = time.time()
     await cache.reserve(name, resident.footprint)
-    session = Session()
-    for record in stored.records:
-        try:
-            body = await payload.load(blobs, name, record.blob) if record.blob else None
-        except Unreadable as error:
-            # Another worker's snapshot may have freed this blob since the log was read.
-            again = await journal.load(link, name)
-            if again is None or all(other.blob != record.blob for other in again.records):
-                raise journal.HeadMoved from None
-            raise journal.damaged(name, error) from None
-        # On a thread however small, since a long replay must not hold up other sessions.
-        session = await compute.in_thread(
-            resident.footprint, _replay, session, record.entry, body, resident.arrays
-        )
+    try:
+        await replay(blobs, compute, name, stored.records, resident.arrays, resident.footprint)
+    except Unreadable as error:
+        # Another worker's snapshot may have freed the blob since the log was read.
+        again = await journal.load(blobs.link, name)
+        if again is None or again.records[0] != stored.records[0]:
+            raise journal.HeadMoved from None
+        raise journal.damaged(name, error) from None
     compute.counts.update(loads=1, replayed_entries=len(stored.records))
     cache.keep(name, resident)
     return resident
+
+
+async def replay(
+    blobs: Blobs,
+    compute: Compute,
+    name: str,
+    records: Sequence[Record],
+    arrays: Arrays,
+    weight_bytes: int,
+    session: Session | None = None,
+) -> Session:
+    """Applies records to `arrays`, from `session` on or from nothing. It reads one body ahead."""
+
+    async def body_of(record: Record) -> Tensor | None:
+        return await blobs.load(name, record.blob) if record.blob else None
+
+    session = session or Session()
+    body = await body_of(records[0]) if records else None
+    for record, following in zip_longest(records, records[1:]):
+        # On a thread however small, since a long replay must not hold up other sessions.
+        applying = asyncio.ensure_future(
+            compute.in_thread(weight_bytes, _replay, session, record.entry, body, arrays)
+        )
+        try:
+            body = await body_of(following) if following else None
+        finally:
+            session = await applying
+    return session
 
 
 async def damaged_placeholder(link: Link, compute: Compute, name: str) -> Resident:

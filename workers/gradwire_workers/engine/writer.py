@@ -1,8 +1,8 @@
 """One write: decide, apply, commit, and only then answer."""
 
-import asyncio
 import json
 import time
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -13,179 +13,214 @@ from gradwire_workers.commands.decision import Decision, Request
 from gradwire_workers.commands.footprint import footprint as footprint_of
 from gradwire_workers.commands.messages import Command, Reply
 from gradwire_workers.commands.verbs import VERBS, answer, decide
+from gradwire_workers.engine import backups
 from gradwire_workers.engine.cache import Cache
 from gradwire_workers.engine.compute import Compute
-from gradwire_workers.engine.resident import Resident, log_cost
-from gradwire_workers.engine.snapshots import Snapshots
-from gradwire_workers.redis import keys
-from gradwire_workers.redis.link import Link
+from gradwire_workers.engine.log_size import LOG_ALLOWANCE_BYTES
+from gradwire_workers.engine.resident import Resident
+from gradwire_workers.engine.snapshots import Snapshots, compact_at
 from gradwire_workers.session.arrays import Arrays, Pending
 from gradwire_workers.session.entry import Entry, apply_effects, reproducible, results
 from gradwire_workers.session.state import Session
 from gradwire_workers.store import index, journal
-from gradwire_workers.store.blobs.base import BlobStore
+from gradwire_workers.store.blobs.base import IN_REDIS
 from gradwire_workers.store.blobs.payload import Payload
+from gradwire_workers.store.blobs.stores import Blobs
 from gradwire_workers.store.records import Receipt, new_head
 
-_SPARE_REDIS_BYTES = 2 << 20
+_ENTRY_BYTES = 1024  # About what an entry takes in Redis beside its body.
+
+
+@dataclass(slots=True)
+class Call:
+    """A command with all that came with it. `digest` tells its repeats from other writes under its key."""
+
+    command: Command
+    payload: Payload | None = None
+    ticket: journal.Ticket | None = None
+    digest: int = 0
+
+    @property
+    def body(self) -> Tensor | None:
+        return self.payload.data if self.payload else None
 
 
 class Writer:
     def __init__(
-        self, link: Link, blobs: BlobStore, compute: Compute, cache: Cache, snapshots: Snapshots, owner: str
+        self, blobs: Blobs, compute: Compute, cache: Cache, snapshots: Snapshots, owner: str
     ) -> None:
         self._blobs = blobs
-        self._link = link
+        self._link = blobs.link
         self._compute = compute
         self._cache = cache
         self._snapshots = snapshots
         self._owner = owner
         self.seconds = dict.fromkeys(("decide", "update", "commit"), 0.0)
 
-    async def write(
-        self,
-        old: Resident | None,
-        command: Command,
-        payload: Payload | None,
-        digest: int,
-        ticket: journal.Ticket | None,
-    ) -> Reply:
+    async def write(self, old: Resident | None, call: Call) -> Reply:
         """The caller holds the session's turn, and drops the session if this leaves it dirty."""
-        name = command.session
-        compute = self._compute
         started = time.perf_counter()
-        body = payload.data if payload else None
-        size = 0 if body is None else body.size
-        arrays = old.arrays if old else Arrays(compute.backend)
-        weight = size + (old.footprint if old else 0)
-        request, decision = await compute.call(
-            weight, decide, old.session if old else None, command, body, arrays
-        )
+        name = call.command.session
+        size = call.payload.data.size if call.payload else 0
+        request, decision = await self._decide(old, call, size)
         session = decision.session
-        if old and session is old.session and VERBS[command.verb].creates:  # It was kept, by `if_exists`.
+        if (
+            old and session is old.session and VERBS[call.command.verb].creates
+        ):  # It was kept, by `if_exists`.
             await journal.confirm(self._link, name, old.head)
             return answer(session, request, {})
-        fresh = old is None or session.id != old.session.id
-        resident = old if old and not fresh else Resident(Session(), Arrays(compute.backend))
-        reshaped = (
-            session.tensors is not resident.session.tensors or session.settings != resident.session.settings
-        )
-        footprint = footprint_of(session) if reshaped else resident.footprint
-        if fresh:
+        if old and session.id == old.session.id:
+            resident = old
+        else:
             self._cache.drop(name)
+            resident = Resident(Session(), Arrays(self._compute.backend))
             request.arrays = resident.arrays
-        await self._make_room(name, resident, footprint, size, reshaped)
+        footprint = resident.footprint
+        resized = _may_change_size(resident.session, session)
+        if resized:
+            footprint = footprint_of(session)
+            await self._cache.reserve(name, footprint)
+        await self._require_room(name, resident, footprint, call.payload)
         decided = time.perf_counter()
 
         resident.dirty = True
-        entry, logged, reply = await compute.apply(
+        inputs = decision.derived or request.inputs
+        entry, logged, reply = await self._compute.apply(
             size + footprint,
-            partial(
-                apply_effects, session, decision.effects, resident.arrays, decision.derived or request.inputs
-            ),
+            partial(apply_effects, session, decision.effects, resident.arrays, inputs),
             partial(_entry_and_reply, resident.session, request, decision),
         )
         applied = time.perf_counter()
 
-        own = None if logged is None else Payload(self._blobs, name, logged)
-        write = self._record(resident, request, decision, entry, digest)
-        write.base = old.head if old else ""
-        write.ticket = ticket
-        write.payload = (own or payload) if entry.effects else None
-        if old and fresh:
-            write.inherited = old.lasting_receipts()
-        if reshaped:
+        write = self._describe(resident, call, request, decision, entry)
+        write.payload = self._payload_to_log(resident, call, logged) if entry.effects else None
+        write.fields["compact_at"] = compact_at(resident, session, size, footprint, request.now)
+        if resized:
             write.fields["summary"] = json.dumps(lifecycle.summary(session))
-        await self._commit(name, write, decision, own, replaced=old if fresh else None)
+        if resident is not old:
+            write.fields |= {"id": session.id, "owner": self._owner}
+            write.base = old.head if old else ""
+            backups.start_with_rows(write, old, decision)
+        try:
+            await self._commit(name, write, session, old)
+        finally:
+            if write.payload and write.payload is not call.payload:
+                write.payload.release()
 
-        cost = log_cost(write.payload.blob if write.payload else None, footprint)
-        resident.advance(session, write, footprint, cost)
-        self._cache.keep(name, resident)
-        if resident.snapshot_due(cost, self._cache.log_allowance_bytes):
-            self._snapshots.request(name, resident)
-        seconds = self.seconds
-        seconds["decide"] += decided - started
-        seconds["update"] += applied - decided
-        seconds["commit"] += time.perf_counter() - applied
-        compute.counts["writes"] += 1
+        self._note_commit(name, resident, session, write, footprint)
+        self.seconds["decide"] += decided - started
+        self.seconds["update"] += applied - decided
+        self.seconds["commit"] += time.perf_counter() - applied
         reply.status = decision.status
         return reply
 
-    async def _make_room(
-        self, name: str, resident: Resident, footprint: int, size: int, reshaped: bool
-    ) -> None:
-        if reshaped:
-            await self._cache.reserve(name, footprint)
-        if resident.must_wait_for_snapshot(size):
-            await self._snapshot_now(name, resident)
-        # Without room for a snapshot the log could never shrink, so a write must leave that much.
-        prefix = keys.session(name)
-        keep = footprint + _SPARE_REDIS_BYTES
-        if await self._link.has_room(prefix, size + 1024, keep):
-            return
-        if resident.log_bytes > footprint or resident.installing:
-            await self._snapshot_now(name, resident)
-        if not await self._link.has_room(prefix, 0, keep):
-            raise NoRoom(
-                f"Redis is too near its maxmemory to keep {keep} bytes free for the session's next snapshot; "
-                "delete sessions, or give it more memory"
+    async def _decide(self, old: Resident | None, call: Call, size: int) -> tuple[Request[Any], Decision]:
+        if old is None:
+            return await self._compute.call(
+                size, decide, None, call.command, call.body, Arrays(self._compute.backend)
             )
+        return await self._compute.call(
+            size + old.footprint, decide, old.session, call.command, call.body, old.arrays
+        )
 
-    async def _snapshot_now(self, name: str, resident: Resident) -> None:
-        await self._snapshots.take(name, resident)
-        if resident.installing:
-            await asyncio.shield(resident.installing)
+    async def _require_room(
+        self, name: str, resident: Resident, footprint: int, payload: Payload | None
+    ) -> None:
+        """Without room for a snapshot the log could never shrink, so a write must leave that much."""
+        if self._snapshots.must_wait(resident, payload.data.size if payload else 0):
+            await self._snapshots.take_and_wait(name, resident)
+        entry_bytes = _ENTRY_BYTES + (payload.data.size if payload and payload.store == IN_REDIS else 0)
+        in_redis = self._snapshots.are_in_redis(footprint)
+        if await self._blobs.room.lack(name, entry_bytes, footprint, in_redis) is None:
+            return
+        await self._blobs.drop_spares()
+        if resident.log.cost > footprint or resident.installing:
+            await self._snapshots.take_and_wait(name, resident)
+            await self._blobs.drop_spares()
+        if refusal := await self._blobs.room.lack(name, 0, footprint, in_redis):
+            raise refusal
 
-    def _record(
-        self, resident: Resident, request: Request[Any], decision: Decision, entry: Entry, digest: int
+    def _payload_to_log(self, resident: Resident, call: Call, logged: Tensor | None) -> Payload | None:
+        """The request's own body, unless the write has made another for the log."""
+        name = call.command.session
+        outside = self._blobs.outside
+        body = call.body if logged is None else logged
+        if body is None:
+            return None
+        # A large table's log may hold thousands of sparse steps, which must not fill Redis.
+        if outside and resident.log.in_redis > LOG_ALLOWANCE_BYTES and body.size < outside.least_bytes:
+            return Payload(self._blobs, name, body, store=outside.name)
+        return call.payload if logged is None else Payload(self._blobs, name, logged)
+
+    def _describe(
+        self, resident: Resident, call: Call, request: Request[Any], decision: Decision, entry: Entry
     ) -> journal.Write:
-        command = request.command
+        command = call.command
         session = decision.session
         now = request.now
-        outcome = {**decision.outcome, "applied_version": session.version}
-        history = decision.history
         fields = {"version": session.version if session.tensors else -1, "step": session.step, "updated": now}
+        if decision.deadline is not None or (resident.deadline and not session.participants):
+            fields["deadline"] = decision.deadline or 0.0
+        outcome = {**decision.outcome, "applied_version": session.version}
         return journal.Write(
+            base=resident.head,
             head=new_head(),
             position=resident.position + 1,
             entry=entry,
-            fields=fields if resident.position else {**fields, "id": session.id, "owner": self._owner},
+            fields=fields,
             key=command.key,
-            receipt=Receipt(command.sequence, digest, now, decision.status, outcome, command.if_exists),
+            receipt=Receipt(command.sequence, call.digest, now, decision.status, outcome, command.if_exists),
             forget=resident.expired_receipts(now, command.key),
-            history=None if history is None else {"version": session.version, "time": now, **history},
+            history=None
+            if decision.history is None
+            else {"version": session.version, "time": now, **decision.history},
+            ticket=call.ticket,
         )
 
-    async def _commit(
-        self,
-        name: str,
-        write: journal.Write,
-        decision: Decision,
-        own: Payload | None,
-        replaced: Resident | None,
-    ) -> None:
+    async def _commit(self, name: str, write: journal.Write, session: Session, old: Resident | None) -> None:
+        """The fleet's lists cannot change in the commit. They gain entries before it, and lose them after."""
         link = self._link
-        fresh = write.position == 1
+        is_new = write.position == 1
         try:
-            if own:
-                await own.complete()
-            if fresh:
-                await index.add(link, name, decision.session.id)
-            if decision.deadline is not None:
-                await index.add_deadline(link, name, decision.deadline)
-            await journal.commit(link, name, write)
+            if write.payload:
+                await write.payload.complete()
+            if is_new:
+                await index.add(link, name, session.id)
+            if write.fields.get("deadline"):
+                await index.add_deadline(link, name, write.fields["deadline"])
+            freed = await journal.commit(link, name, write)
         except (NoRoom, journal.Withdrawn, journal.Unstaged, journal.HeadMoved):
-            # Only a verdict proves that this commit is not still on its way; otherwise the sweep tidies up.
-            if fresh and (await journal.identify(link, name))[0] != decision.session.id:
-                await index.remove(link, name, decision.session.id)
+            # Only a verdict proves that this commit is not still on its way. Otherwise the patrol cleans up.
+            if is_new and (await journal.identify(link, name))[0] != session.id:
+                await index.remove(link, name, session.id)
             raise
-        finally:
-            if own and own.needs_discard:
-                self._snapshots.tasks.start(own.discard())
-        if fresh and time.time() - decision.session.created > index.ABANDONED_S / 2:
-            await index.add(link, name, decision.session.id)  # it took so long that a sweep may have passed
-        if replaced:
-            self._snapshots.tasks.start(index.remove(link, name, replaced.session.id))
+        if is_new and time.time() - session.created > index.ABANDONED_S / 2:
+            await index.add(link, name, session.id)  # It took so long that the patrol may have removed it.
+        later = self._blobs.tasks.start
+        if (
+            old
+            and old.deadline
+            and (is_new or "deadline" in write.fields)
+            and write.fields.get("deadline") != old.deadline
+        ):
+            later(index.remove_deadline(link, name, old.deadline))
+        if old and is_new:
+            later(index.remove(link, name, old.session.id))
+            later(self._blobs.release(freed, erase=True))
+
+    def _note_commit(
+        self, name: str, resident: Resident, session: Session, write: journal.Write, footprint: int
+    ) -> None:
+        resident.advance(session, write, footprint)
+        cost = resident.log.add(write.payload.blob if write.payload else None, footprint)
+        self._cache.keep(name, resident)
+        if self._snapshots.is_due(resident, cost):
+            self._snapshots.request(name, resident)
+        self._compute.counts["writes"] += 1
+
+
+def _may_change_size(before: Session, after: Session) -> bool:
+    return after.tensors is not before.tensors or after.settings != before.settings
 
 
 def _entry_and_reply(
@@ -197,10 +232,10 @@ def _entry_and_reply(
     field = VERBS[request.command.verb].untagged
     logged = None
     if not reproducible(effects):  # Another backend would replay other bits, so the log holds the result.
-        (effects, logged) = results(effects, request.arrays, inputs, pending)
+        effects, logged = results(effects, request.arrays, inputs, pending)
         field = "parameters"
     elif effects and (decision.derived or inputs.altered):
         logged = inputs.pack()
-    # Before the commit, because a reply that cannot be made must refuse the write.
+    # The reply is made before the commit, because one that cannot be made must refuse the write.
     reply = answer(decision.session, request, decision.outcome)
     return Entry.between(before, decision.session, effects, field), logged, reply

@@ -75,6 +75,19 @@ class Link:
 
         return (await self._retry(prefix, ask))[0]
 
+    @property
+    def used_bytes(self) -> int:
+        """Redis's memory, when it was last measured."""
+        return sum(node.used_bytes for node in set(self._masters))
+
+    async def free_bytes(self) -> float:
+        """The room below `maxmemory` on the fullest master."""
+
+        async def ask(_: Node) -> list[float]:
+            return [await node.measure() for node in set(self._masters)]
+
+        return min(await self._retry(keys.FLEET, ask))
+
     async def masters(self) -> list[Node]:
         self._stale = True
         await self._discover()

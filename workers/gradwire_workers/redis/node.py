@@ -73,6 +73,7 @@ class Node:
         # Two queues, so that heartbeats and mail never wait for replicas.
         self.durable = Batcher(partial(self._pipeline, durable=True), most=256)
         self.plain = Batcher(partial(self._pipeline, durable=False))
+        self.used_bytes = 0
         self._free_bytes = 0.0
         self._free_at = 0.0
 
@@ -130,11 +131,16 @@ class Node:
         """Whether `keep_bytes` stay free below `maxmemory`. It asks when its estimate is old or tight."""
         self._free_bytes -= spend_bytes
         if self._free_bytes < 2 * keep_bytes or time.monotonic() - self._free_at > _ROOM_CHECK_S:
-            self._free_at = time.monotonic()
-            info = await self.info("memory")
-            used = int(info["used_memory"]) - int(info.get("mem_not_counted_for_evict", 0))
-            self._free_bytes = (int(info["maxmemory"]) or float("inf")) - used
+            await self.measure()
         return self._free_bytes >= keep_bytes
+
+    async def measure(self) -> float:
+        """The bytes that are free below `maxmemory`: infinite if it has none. It also sets `used_bytes`."""
+        self._free_at = time.monotonic()
+        info = await self.info("memory")
+        self.used_bytes = int(info["used_memory"]) - int(info.get("mem_not_counted_for_evict", 0))
+        self._free_bytes = (int(info["maxmemory"]) or float("inf")) - self.used_bytes
+        return self._free_bytes
 
     def require(self, quorum: Quorum) -> None:
         self._quorum = quorum

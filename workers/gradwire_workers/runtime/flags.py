@@ -45,6 +45,14 @@ Durability = Annotated[Level, flag("durability", "Where a write is before it is 
 Replicas = Annotated[
     int | None, flag("replicas", "Replicas that must confirm a write. Default: all present at start.", min=0)
 ]
+Blobs = Annotated[
+    str | None,
+    flag(
+        "blobs",
+        "Where large bodies go: redis, a folder, or s3://BUCKET/PREFIX. "
+        "Default: redis with --redis-url, else blobs/ in the data folder.",
+    ),
+]
 Device = Annotated[str, flag("device", "auto, cuda[:N], numba or numpy.")]
 Memory = Annotated[
     int | None,

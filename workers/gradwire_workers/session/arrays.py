@@ -16,6 +16,7 @@ Layouts = dict[str, dict[str, tuple[DType, tuple[int, ...]]]]
 Pending = list[tuple[str, Update]]
 
 _KEPT_AS_THEY_ARE = ("round", "held", "past", "past_rows")  # fields that only the server writes
+FIELDS = ("parameters", "state", *_KEPT_AS_THEY_ARE)  # all that a session's arrays may have
 
 
 def state_name(slot: str, tensor: str) -> str:
@@ -43,15 +44,25 @@ class Arrays:
         fields: codec.Fields,
         chosen: Mapping[str, Mapping[str, Array]],
         dtypes: Mapping[str, DType] | None = None,
+        on_host: Mapping[str, Tensor] | None = None,
     ) -> tuple[Tensor, dict[str, Tensor]]:
-        """A body with copies of the `chosen` arrays, parameters in `dtypes`; and views of those copies."""
+        """A body with copies of the `chosen` arrays and of those `on_host`, and views of those copies.
+
+        `dtypes` are for the parameters that are not to keep their own.
+        """
         flat = {
             name if field == "parameters" else codec.tagged(field, name): array
             for field, arrays in chosen.items()
             for name, array in arrays.items()
         }
         dtypes = dtypes or {}
-        body, views = codec.allocate(fields, {k: (dtypes.get(k, a.dtype), a.shape) for k, a in flat.items()})
+        on_host = on_host or {}
+        layout = {
+            name: (dtypes.get(name, array.dtype), array.shape) for name, array in {**flat, **on_host}.items()
+        }
+        body, views = codec.allocate(fields, layout)
+        for name, tensor in on_host.items():
+            views[name][...] = tensor
         self.backend.download(list(flat.values()), [views[name] for name in flat])
         return body, views
 

@@ -1,6 +1,6 @@
 """Reads and writes one session's snapshot and log."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import msgspec
@@ -14,10 +14,11 @@ from gradwire_workers.runtime.schema import quoted
 from gradwire_workers.session.entry import Entry
 from gradwire_workers.session.state import FORMAT
 from gradwire_workers.store import index, session_scripts
-from gradwire_workers.store.blobs.base import Unreadable
+from gradwire_workers.store.blobs.base import IN_REDIS, Blob, Unreadable
 from gradwire_workers.store.blobs.payload import Payload
 from gradwire_workers.store.blobs.redis import chunk_count
 from gradwire_workers.store.records import HEAD_LENGTH, Receipt, Record, decode_receipt, encode
+from gradwire_workers.store.rows import Rows
 
 RECEIPT_S = 15 * 60
 
@@ -35,7 +36,7 @@ class Withdrawn(Unavailable):
 class Unstaged(Unavailable):
     code = "unstaged"
 
-    def __init__(self, detail: str = "Redis lost or evicted part of the upload; send it again") -> None:
+    def __init__(self, detail: str = "the store lost or gave up part of the upload; send it again") -> None:
         super().__init__(detail)
 
 
@@ -55,6 +56,7 @@ class Stored:
     has_snapshot: bool
     records: list[Record]
     receipts: dict[str, Receipt]
+    deadline: float  # Its entry among the fleet's deadlines, or 0.
 
 
 @dataclass(slots=True)
@@ -72,13 +74,12 @@ class Write:
     base: str = ""
     payload: Payload | None = None
     ticket: Ticket | None = None
-    inherited: dict[str, Receipt] = field(default_factory=dict)  # from the session that this one replaces
+    rows: Rows | None = None  # What a new session starts with: from a backup, or the one that it replaces.
+    restores: bool = False  # It is from a backup, so the replaced session's revocations stay.
 
 
 def damaged(name: str, what: object) -> Damaged:
-    return Damaged(
-        f"session {quoted(name)} is damaged in Redis ({what}); delete it, or replace it from a checkpoint"
-    )
+    return Damaged(f"session {quoted(name)} is damaged ({what}); delete it, or replace it from a checkpoint")
 
 
 async def load(link: Link, name: str) -> Stored | None:
@@ -117,7 +118,9 @@ async def load(link: Link, name: str) -> Stored | None:
     except (Unreadable, msgspec.DecodeError) as error:
         raise damaged(name, error) from None
     by_age = dict(sorted(known, key=lambda item: item[1].time))
-    return Stored(head[b"head"].decode(), position, bool(trimmed), records, by_age)
+    return Stored(
+        head[b"head"].decode(), position, bool(trimmed), records, by_age, float(head.get(b"deadline", 0))
+    )
 
 
 async def identify(link: Link, name: str) -> tuple[str, str]:
@@ -140,7 +143,8 @@ async def confirm(link: Link, name: str, head: str) -> None:
         raise HeadMoved
 
 
-async def commit(link: Link, name: str, write: Write) -> None:
+async def commit(link: Link, name: str, write: Write) -> list[str]:
+    """Like the other writes here, it returns the ids of the blobs outside Redis that it freed."""
     prefix = keys.session(name)
     payload = write.payload
     # Every write records the format, so that an older release refuses a session that this one has changed.
@@ -157,18 +161,22 @@ async def commit(link: Link, name: str, write: Write) -> None:
     if write.history:
         header["history"] = write.history["version"]
     record = Record(write.entry, payload.blob if payload else None).dump(write.head)
-    inherited = [part for key, receipt in write.inherited.items() for part in (key, encode(receipt))]
+    if write.restores:
+        header["restores"] = True
+    rows = write.rows.flat() if write.rows else []
     call = session_scripts.COMMIT(
-        prefix, encode(header), record, encode(write.receipt), encode(write.history), *inherited
+        prefix, encode(header), record, encode(write.receipt), encode(write.history), *rows
     )
-    await _run_script(link, prefix, call, payload)
+    return await _run_script(link, prefix, call, payload)
 
 
-async def install(link: Link, name: str, head: str, position: int, entry: Entry, payload: Payload) -> None:
+async def install(
+    link: Link, name: str, head: str, position: int, entry: Entry, payload: Payload
+) -> list[str]:
     """Makes a snapshot taken at `head` the session's, and frees the log up to there."""
     prefix = keys.session(name)
-    record = Record(entry, await payload.stage(link)).dump(head)
-    await _run_script(
+    record = Record(entry, await payload.stage()).dump(head)
+    return await _run_script(
         link,
         prefix,
         session_scripts.INSTALL(prefix, encode(_header(head, position, payload)), record),
@@ -178,44 +186,52 @@ async def install(link: Link, name: str, head: str, position: int, entry: Entry,
 
 async def delete(
     link: Link, name: str, session_id: str | None, key: str, ticket: Ticket | None
-) -> bool | None:
-    """Whether there was such a session; None if `key` has deleted one before. It reads no state."""
+) -> list[str] | None:
+    """None if there is no such session, and `key` has not deleted one before. It reads no state."""
     prefix = keys.session(name)
-    calls = [(b"HGET", prefix + keys.HEAD, b"id"), (b"GET", prefix + keys.DELETED + key)]
-    found, deleted_id = await link.send_durably(prefix, *calls)
+    (found, deadline), deleted_id = await link.send_durably(
+        prefix, (b"HMGET", prefix + keys.HEAD, b"id", b"deadline"), (b"GET", prefix + keys.DELETED + key)
+    )
     if deleted_id:
         if session_id not in (None, deleted_id.decode()):
             raise KeyReused("this Idempotency-Key deleted a session with another id; give each write its own")
-        return None
+        return []
     if found is None or session_id not in (None, found.decode()):
-        return False
+        return None
     header = _header("", 0, None, ticket) | {"id": found.decode(), "remember_s": RECEIPT_S}
-    await _run_script(
-        link, prefix, session_scripts.DELETE(prefix, encode(header | ({"key": key} if key else {}))), None
-    )
+    if key:
+        header["key"] = key
+    freed = await _run_script(link, prefix, session_scripts.DELETE(prefix, encode(header)), None)
     await index.remove(link, name, found.decode())
-    return True
+    await index.remove_deadline(link, name, float(deadline or 0))
+    return freed
+
+
+def chunks_of(blob: Blob) -> int:
+    return chunk_count(blob.size) if blob.store == IN_REDIS else 0
 
 
 def _header(
     head: str, position: int, payload: Payload | None, ticket: Ticket | None = None
 ) -> dict[str, Any]:
-    header: dict[str, Any] = {"head": head, "position": position, "chunks": 0}
+    header: dict[str, Any] = {"head": head, "position": position}
     if payload and payload.blob.inline is None:
         header["blob"] = payload.blob.id
-        header["chunks"] = chunk_count(payload.blob.size)
+        header["chunks"] = chunks_of(payload.blob)
     if ticket:
         header["ticket"], header["attempt"] = ticket
     return header
 
 
-async def _run_script(link: Link, prefix: str, call: Call, payload: Payload | None) -> None:
+async def _run_script(link: Link, prefix: str, call: Call, payload: Payload | None) -> list[str]:
     last_chunk = await payload.finish() if payload else []
     if last_chunk:
         # In a transaction, so that Redis writes both to its file at once and syncs once.
-        verdict = (await link.send_durably(prefix, (b"MULTI",), *last_chunk, call, (b"EXEC",)))[-1][-1]
+        verdict, *freed = (await link.send_durably(prefix, (b"MULTI",), *last_chunk, call, (b"EXEC",)))[-1][
+            -1
+        ]
     else:
-        (verdict,) = await link.send_durably(prefix, call)
+        ((verdict, *freed),) = await link.send_durably(prefix, call)
     if verdict == b"moved":
         raise HeadMoved
     if verdict == b"withdrawn":
@@ -224,3 +240,4 @@ async def _run_script(link: Link, prefix: str, call: Call, payload: Payload | No
         raise Unstaged
     if payload:
         payload.is_adopted = True
+    return [blob_id.decode() for blob_id in freed]

@@ -15,12 +15,18 @@ _ADD = Script(
     redis.call('HSET', TOKENS, ARGV[1], ARGV[2])
     return 'ok'"""
 )
+_REVOCATIONS_KEPT = 100_000
 # ARGV: a receipt, then digests. A repeat succeeds, and spares the tokens that were made since.
 _REVOKE = Script(
-    """
+    f"""
     if redis.call('EXISTS', DELETED .. ARGV[1]) == 1 then return 1 end
     if #ARGV == 1 then return 0 end
-    for i = 2, #ARGV do redis.call('HDEL', TOKENS, ARGV[i]) end
+    for i = 2, #ARGV do
+      if redis.call('HDEL', TOKENS, ARGV[i]) == 1 then
+        redis.call('ZADD', REVOKED, redis.call('TIME')[1], ARGV[i])
+      end
+    end
+    redis.call('ZREMRANGEBYRANK', REVOKED, 0, -{_REVOCATIONS_KEPT + 1})
     redis.call('SET', DELETED .. ARGV[1], 1, 'EX', 900)
     return 1""",
     when_full=True,

@@ -8,7 +8,7 @@ from typing import Annotated, Any, NoReturn
 import typer
 
 from gradwire import errors
-from gradwire.cli import changing, looking, output, tokens
+from gradwire.cli import backups, changing, looking, output, tokens
 
 _STATUSES: dict[type[errors.Error], int] = {
     errors.NotFound: 3,
@@ -24,6 +24,7 @@ _PANELS: dict[str, dict[str, Any]] = {
         "show": looking.show,
         "history": looking.history,
         "workers": looking.workers,
+        "storage": looking.storage,
     },
     "Change": {
         "create": changing.create,
@@ -32,6 +33,8 @@ _PANELS: dict[str, dict[str, Any]] = {
         "rm": changing.remove,
         "export": changing.export,
         "import": changing.restore,
+        "backup": backups.backup,
+        "restore": backups.restore,
         "token": tokens.token,
     },
 }

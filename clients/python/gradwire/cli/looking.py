@@ -143,3 +143,15 @@ def workers(as_json: AsJson = False, url: Url = None) -> None:
                 for w in alive
             ),
         )
+
+
+def storage(as_json: AsJson = False, url: Url = None) -> None:
+    """Show the room that is left, in Redis and on disk."""
+    with gradwire.Client(url) as client:
+        room = client.storage()
+    if as_json:
+        output.as_json(room)
+        return
+    sizes = {key.removesuffix("_bytes"): value for key, value in room.items() if key.endswith("_bytes")}
+    rows = [[key, "no known limit" if value is None else output.size(value)] for key, value in sizes.items()]
+    output.table(["", ""], [["blobs", room["blobs"]], *rows])

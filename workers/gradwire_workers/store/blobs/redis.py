@@ -11,7 +11,7 @@ from gradwire.dtypes import Tensor
 from gradwire_workers.redis import keys
 from gradwire_workers.redis.link import Link
 from gradwire_workers.redis.script import Call, Script
-from gradwire_workers.store.blobs.base import Blob, BlobStore, Unreadable, Upload
+from gradwire_workers.store.blobs.base import Blob, Unreadable, Upload
 
 # Part of the stored format. With Redis's own header, a chunk just fills one of jemalloc's size classes.
 CHUNK_BYTES = (1 << 20) - 64
@@ -35,38 +35,28 @@ def chunk_count(size: int) -> int:
     return -(-size // CHUNK_BYTES)
 
 
-class RedisBlobs(BlobStore):
-    name = "redis"
-
-    def __init__(self, link: Link) -> None:
-        self._link = link
-
-    def upload(self, session: str, data: Tensor) -> Upload:
-        return _Chunks(self._link, keys.session(session), data)
-
-    async def load(self, session: str, blob: Blob) -> Tensor:
-        prefix = keys.session(session)
-        data = buffers.allocate(blob.size)
-        count = chunk_count(blob.size)
-        for first in range(0, count, _CHUNKS_A_LOAD):
-            indices = range(first, min(first + _CHUNKS_A_LOAD, count))
-            calls = [(b"GET", keys.chunk(prefix, blob.id, index)) for index in indices]
-            chunks = await self._link.transfer(prefix, *calls)
-            for index, chunk in zip(indices, chunks, strict=True):
-                place = data.data[index * CHUNK_BYTES : (index + 1) * CHUNK_BYTES]
-                if chunk is None or len(chunk) != len(place):
-                    raise Unreadable(f"chunk {index} of blob {blob.id} is missing or cut short")
-                place[:] = chunk
-        return data
+async def load(link: Link, session: str, blob: Blob) -> Tensor:
+    prefix = keys.session(session)
+    data = buffers.allocate(blob.size)
+    count = chunk_count(blob.size)
+    for first in range(0, count, _CHUNKS_A_LOAD):
+        indices = range(first, min(first + _CHUNKS_A_LOAD, count))
+        chunks = await link.transfer(prefix, *((b"GET", keys.chunk(prefix, blob.id, i)) for i in indices))
+        for index, chunk in zip(indices, chunks, strict=True):
+            place = data.data[index * CHUNK_BYTES : (index + 1) * CHUNK_BYTES]
+            if chunk is None or len(chunk) != len(place):
+                raise Unreadable(f"chunk {index} of blob {blob.id} is missing or cut short")
+            place[:] = chunk
+    return data
 
 
-class _Chunks(Upload):
+class ChunkUpload(Upload):
     """It holds the last chunk back, so that this one shares the commit's fsync."""
 
-    def __init__(self, link: Link, prefix: str, data: Tensor) -> None:
+    def __init__(self, link: Link, session: str, data: Tensor) -> None:
         self.id = secrets.token_hex(8)
         self._link = link
-        self._prefix = prefix
+        self._prefix = keys.session(session)
         self._data = data
         self._filled = 0
         self._sent = 0
@@ -84,10 +74,13 @@ class _Chunks(Upload):
             await asyncio.shield(self._sending)
         return self._calls_up_to(self._data.size)
 
-    async def discard(self) -> None:
+    async def stop(self) -> None:
         self._filled = 0  # No further trip starts.
         if self._sending:
             await asyncio.gather(self._sending, return_exceptions=True)
+
+    async def discard(self) -> None:
+        """Frees the chunks, unless a commit has adopted them."""
         if self._touched_redis:
             await self._link.send(self._prefix, _DISCARD(self._prefix, self.id, chunk_count(self._data.size)))
 

@@ -1,0 +1,114 @@
+"""`gradwire backup` and `gradwire restore`: a folder with a file for each session, and a manifest."""
+
+import hashlib
+import os
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+import typer
+
+import gradwire
+from gradwire.cli import output
+from gradwire.cli.options import IfExists, Url, WhenTaken
+from gradwire.errors import AlreadyExists, Damaged, Invalid, NotFound
+
+_MANIFEST = "manifest.json"
+
+Names = Annotated[list[str] | None, typer.Argument(help="Only these sessions.", show_default=False)]
+
+
+class _Saved(msgspec.Struct):
+    name: str
+    file: Annotated[str, msgspec.Meta(pattern=r"^[\w-]+\.safetensors$")]
+    sha256: str
+
+
+class _Manifest(msgspec.Struct):
+    """It is written last, so a folder without one is a backup that did not finish."""
+
+    sessions: list[_Saved]
+
+
+def backup(
+    folder: Annotated[Path, typer.Argument(help="A new or empty folder.", show_default=False)],
+    names: Names = None,
+    url: Url = None,
+) -> None:
+    """Save every session, with its history, tokens and open round, while it trains."""
+    if folder.exists() and any(folder.iterdir()):
+        raise AlreadyExists(f"{folder} is not empty; give each backup a folder of its own")
+    saved: list[_Saved] = []
+    damaged = []
+    with gradwire.Client(url) as client:
+        chosen = list(dict.fromkeys(names or (session["name"] for session in client.sessions())))
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        for number, name in enumerate(chosen):
+            path = folder / f"{number}.safetensors"
+            try:
+                with output.transfer(name) as progress:
+                    client.session(name).backup(path, progress=progress)
+                saved.append(_Saved(name, path.name, _sha256(path)))
+            except NotFound:
+                if names:  # Otherwise it was listed, and has been deleted since.
+                    raise
+            except Damaged:
+                damaged.append(name)  # It must not cost the others their backup.
+    _write_durably(folder / _MANIFEST, msgspec.json.format(msgspec.json.encode(_Manifest(saved))))
+    output.say(f"saved {len(saved)} session(s) in {folder}")
+    if damaged:
+        raise Damaged(f"these sessions are damaged on the server, and were left out: {damaged}")
+
+
+def restore(
+    folder: Annotated[Path, typer.Argument(help="What `backup` wrote.", show_default=False)],
+    names: Names = None,
+    if_exists: IfExists = WhenTaken.error,
+    url: Url = None,
+) -> None:
+    """Create the sessions of a backup. It checks all the files and names before it changes anything."""
+    chosen = _chosen(folder, names)
+    for saved in chosen:
+        path = folder / saved.file
+        if not path.is_file() or _sha256(path) != saved.sha256:
+            raise Invalid(
+                f"the backup is incomplete or damaged: {path}, of {saved.name!r}, is not as it was saved"
+            )
+    with gradwire.Client(url) as client:
+        taken = {session["name"] for session in client.sessions()} & {saved.name for saved in chosen}
+        if taken and if_exists is WhenTaken.error:
+            raise AlreadyExists(
+                f"session {min(taken)!r} exists; pass --if-exists=keep or --if-exists=replace"
+            )
+        if if_exists is WhenTaken.keep:
+            chosen = [saved for saved in chosen if saved.name not in taken]
+        for saved in chosen:
+            with output.transfer(saved.name) as progress:
+                client.restore_backup(
+                    saved.name, folder / saved.file, if_exists=if_exists.value, progress=progress
+                )
+    output.say(f"restored {len(chosen)} session(s)")
+
+
+def _chosen(folder: Path, names: list[str] | None) -> list[_Saved]:
+    if not (folder / _MANIFEST).is_file():
+        raise Invalid(f"{folder} has no {_MANIFEST}, so it is not a backup, or one that did not finish")
+    try:
+        sessions = msgspec.json.decode((folder / _MANIFEST).read_bytes(), type=_Manifest).sessions
+    except msgspec.DecodeError as error:
+        raise Invalid(f"the backup is damaged: {folder / _MANIFEST}: {error}") from None
+    if unknown := set(names or ()) - {saved.name for saved in sessions}:
+        raise NotFound(f"the backup has no session {min(unknown)!r}")
+    return [saved for saved in sessions if not names or saved.name in names]
+
+
+def _sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _write_durably(path: Path, text: bytes) -> None:
+    with path.open("wb") as file:
+        file.write(text)
+        file.flush()
+        os.fsync(file.fileno())

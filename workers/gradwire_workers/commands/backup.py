@@ -1,0 +1,90 @@
+"""A backup of one session: a safetensors file with its arrays, its metadata and its rows in Redis."""
+
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import msgspec
+import numpy as np
+import xxhash
+from msgspec.structs import replace
+from pydantic import Field, model_validator
+
+from gradwire import codec
+from gradwire.dtypes import Tensor
+from gradwire.errors import Invalid
+from gradwire_workers.commands import lifecycle, parameters
+from gradwire_workers.commands.decision import Decision, Request
+from gradwire_workers.commands.federated import quorum
+from gradwire_workers.runtime.schema import Model
+from gradwire_workers.session.arrays import FIELDS, Arrays
+from gradwire_workers.session.effects.step import Assign
+from gradwire_workers.session.state import FORMAT, Round, Session
+
+RECORDS = "records"  # The field whose uint8 tensors hold MessagePack: `session`, `rows` and `checksum`.
+
+
+class Backup(Model):
+    """The metadata of a backup. All else is in its tensors."""
+
+    backup: Literal[2] = Field(description="Its format.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _is_backup(cls, given: Any) -> Any:
+        if "backup" not in given:
+            raise ValueError("this file is not a backup; a checkpoint is PUT to /checkpoint")
+        if isinstance(given["backup"], int) and given["backup"] > FORMAT:
+            raise ValueError(f"this backup has format {given['backup']}, which needs a newer gradwire")
+        return given
+
+
+def leaves_out_round(session: Session) -> bool:
+    """A private session's open round holds updates with no noise on them."""
+    return bool(session.participants and session.federation().privacy)
+
+
+def export(session: Session, arrays: Arrays, rows: bytes) -> Tensor:
+    chosen = {field: arrays[field] for field in arrays}
+    if leaves_out_round(session):
+        session = replace(session, round=Round(session.round.number), participants={}, round_names=[])
+        chosen.pop("round", None)
+    records = {"session": msgspec.msgpack.encode(session), "rows": rows, "checksum": bytes(16)}
+    on_host = {
+        codec.tagged(RECORDS, name): np.frombuffer(packed, np.uint8) for name, packed in records.items()
+    }
+    body, views = arrays.export({"backup": FORMAT}, chosen, on_host=on_host)
+    by_field = codec.by_field(views, "parameters")
+    by_field[RECORDS]["checksum"].data[:] = _checksum(by_field)
+    return body
+
+
+def restore(existing: Session | None, request: Request[Backup]) -> Decision:
+    records = request.inputs[RECORDS]
+    if records.keys() != {"session", "rows", "checksum"} or records["checksum"].tobytes() != _checksum(
+        request.inputs.tensors
+    ):
+        raise Invalid("this backup is damaged: it fails its checksum")
+    saved = msgspec.msgpack.decode(records["session"].data, type=Session)
+    session = replace(saved, id=lifecycle.begin(saved.policy, request.now).id)
+    if existing and existing.id:
+        # Going back must not make the privacy that has been spent since available again.
+        spent = {z: max(n, session.spent.get(z, 0)) for z, n in existing.spent.items()}
+        session = replace(session, spent=session.spent | spent)
+    session = parameters.accept(session, request, add=False)
+    decision = Decision(session, [Assign(field) for field in FIELDS if request.inputs[field]], status=201)
+    decision.backed_up_rows = records["rows"].tobytes()
+    decision.deadline = quorum.next_look_at(session, request.now)
+    if existing and request.command.if_exists == "keep":
+        return Decision(existing)
+    return lifecycle.apply_if_exists(existing, request, decision, saved.policy.settings)
+
+
+def _checksum(by_field: Mapping[str, Mapping[str, Tensor]]) -> bytes:
+    """Of every tensor's name, dtype, shape and bytes, but the checksum's own."""
+    checksum = xxhash.xxh3_128()
+    for field in sorted(by_field):
+        for name, tensor in sorted(by_field[field].items()):
+            if (field, name) != (RECORDS, "checksum"):
+                checksum.update(repr((field, name, tensor.dtype.name, tensor.shape)).encode())
+                checksum.update(tensor.reshape(-1).view(np.uint8).data)
+    return checksum.digest()
