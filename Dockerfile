@@ -4,7 +4,7 @@ FROM python:3.11.14-slim-bookworm
 ARG EXTRA=server
 
 COPY . /source
-RUN pip install --no-cache-dir "/source[${EXTRA},privacy]"
+RUN pip install --no-cache-dir "/source[${EXTRA},privacy,s3]"
 
 # A home, for the kernels that CuPy compiles.
 RUN useradd --create-home --uid 10001 gradwire

@@ -1,5 +1,6 @@
 # GRADWIRE_API_KEY=... docker compose up --build --scale worker=2
 # For a GPU: docker compose --profile gpu up --build --scale worker=0
+# With the blobs in S3: GRADWIRE_BLOBS=s3://blobs/gradwire docker compose --profile s3 up --build
 name: gradwire
 
 x-process: &process
@@ -10,6 +11,9 @@ x-process: &process
   depends_on:
     redis:
       condition: service_healthy
+    s3:
+      condition: service_healthy
+      required: false
 
 x-health: &health
   interval: 20s
@@ -21,6 +25,10 @@ x-worker: &worker
   command: [worker]
   environment: &environment
     GRADWIRE_REDIS_URL: redis://redis:6379
+    GRADWIRE_BLOBS: ${GRADWIRE_BLOBS:-redis}
+    AWS_ENDPOINT: http://s3:8333
+    AWS_ACCESS_KEY_ID: gradwire
+    AWS_SECRET_ACCESS_KEY: gradwire  # Only the internal network reaches that server.
   networks: [back]
   healthcheck:
     <<: *health
@@ -41,6 +49,21 @@ services:
       interval: 2s
       start_period: 10m  # a large append-only file takes a while to load
       test: [CMD, redis-cli, -e, dbsize]
+
+  s3:
+    profiles: [s3]
+    image: chrislusf/seaweedfs:4.18
+    restart: unless-stopped
+    command: [server, -s3, -s3.port=8333, -master.telemetry=false, -master.peers=none, -volume.max=0]
+    environment:
+      AWS_ACCESS_KEY_ID: gradwire
+      AWS_SECRET_ACCESS_KEY: gradwire
+    volumes: [blobs:/data]
+    networks: [back]
+    healthcheck:
+      <<: *health
+      interval: 2s
+      test: [CMD, wget, -q, --spider, "http://s3:8333/status"]
 
   api:
     <<: *process
@@ -81,3 +104,4 @@ networks:
 
 volumes:
   data:
+  blobs:

@@ -9,7 +9,7 @@ _MET, _MISSED = "#2f7d5b", "#c8553d"
 
 def draw(rows, path):
     rivals = [row for row in rows if row["target"] and row["against"].startswith(("torch RPC", "Flower"))]
-    panels = [(title, list(group)) for title, group in groupby(rivals, _title)]
+    panels = [(title, list(group)) for title, group in groupby(sorted(rivals, key=_title), _title)]
     figure = Figure(figsize=(7.5, 0.27 * len(rivals) + 0.65 * len(panels)), layout="constrained")
     heights = [len(group) + 0.4 for _, group in panels]
     for (axes,), (title, group) in zip(
@@ -19,9 +19,9 @@ def draw(rows, path):
         labels = [row["work"].partition(": ")[2] or row["size"] for row in group]
         colours = [_MET if row["ratio"] >= row["target"] else _MISSED for row in group]
         axes.bar_label(axes.barh(labels, ratios, 0.65, color=colours), fmt="%.2f×", padding=3, fontsize=9)
-        axes.axvline(group[0]["target"], color="0.3", linestyle=":", linewidth=1)
+        axes.scatter([row["target"] for row in group], labels, marker="|", s=150, color="0.15", zorder=3)
         axes.set(xlim=(0, 1.15 * max(*ratios, 2.5)), xticks=[])
-        axes.set_title(f"{title} (target {group[0]['target']:g}×)", loc="left", fontsize=10)
+        axes.set_title(f"{title} (a tick marks the target)", loc="left", fontsize=10)
         axes.invert_yaxis()
         axes.spines[["top", "right", "bottom"]].set_visible(False)
     figure.savefig(path, dpi=130)

@@ -120,10 +120,6 @@ def whole_sessions(server, client):
         }.items():
             report(work, size, timed(call, 1, least=3, warm_s=0))
         client.session("copy").delete()
-        server.kill()
-        report(
-            "kill -9 to the next step", size, once(lambda s=session, g=gradients: (server.start(), s.step(g)))
-        )
 
 
 def listing(server, client):

@@ -24,13 +24,13 @@ import gradwire
 from benchmarks.timing import report, summary, timed
 from gradwire_workers import backends
 from gradwire_workers.federation import pieces
-from gradwire_workers.federation.aggregators import shared
 from gradwire_workers.federation.settings import Aggregator
 from tests.support.processes import Server, eventually, free_port
 
 os.environ.update(FLWR_TELEMETRY_ENABLED="0", FLWR_DISABLE_UPDATE_CHECK="1")
 
 # Clients, parameters, and timed rounds.
+TARGETS = {"10x1M": 3.0, "10x11M": 6.0}  # Any other size must be twice as fast as Flower.
 SIZES = {
     "10x10k": (10, 10_000, 400),
     "10x1M": (10, 1_000_000, 30),
@@ -156,7 +156,14 @@ def our_rounds(clients, size, rounds, compression=None):
 def compare_rounds(label, compression):
     ours, ours_mb = our_rounds(*SIZES[label], compression)
     theirs, theirs_mb = flower_rounds(*SIZES[label])
-    report(f"federated round {compression or ''}".strip(), label, ours, theirs, "Flower gRPC", 2.0)
+    report(
+        f"federated round {compression or ''}".strip(),
+        label,
+        ours,
+        theirs,
+        "Flower gRPC",
+        TARGETS.get(label, 2.0),
+    )
     target = (
         " (target 3.00x: " + ("met)" if theirs_mb >= 3 * ours_mb else "MISSED)") if label == "100x1M" else ""
     )
@@ -171,8 +178,9 @@ def compare_aggregators(clients, size):
     results, out, attackers = [([array], 1) for array in arrays], np.empty(size, np.float32), clients // 5
 
     def ours(aggregator):
-        chosen = [arrays[i] for i in shared.select(backend, aggregator, [arrays], clients)]
-        values = shared.combine(backend, aggregator, chosen, [1.0] * len(chosen))
+        method = aggregator.method()
+        chosen = [arrays[i] for i in method.select(backend, [arrays], clients) or range(clients)]
+        values = method.combine(backend, chosen, [1.0] * len(chosen))
         pieces.fill(backend, out, values, arrays=len(chosen))
         return out
 

@@ -13,13 +13,20 @@ _MOST_TIMES_SLOWER = 2.5
 
 
 def measure(size, remote, seconds):
-    """Both ways use the built-in Redis, so that only the dispatch differs."""
+    """Both ways use the built-in Redis and its folder, so that only the dispatch differs."""
     gradients = models.tensors(size)
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         server = stack.enter_context(Server(folder, *(["--no-worker"] if remote else [])))
         if remote:
-            stack.enter_context(Worker(folder / "worker.log", f"unix://{server.data}/redis/redis.sock"))
+            stack.enter_context(
+                Worker(
+                    folder / "worker.log",
+                    f"unix://{server.data}/redis/redis.sock",
+                    "--blobs",
+                    server.data / "blobs",
+                )
+            )
         client = stack.enter_context(server.client())
         session = client.create("bench", optimizer={"name": "adam"}, parameters=gradients)
         timing = timed(lambda: session.step(gradients), seconds, least=30, warm_s=3)

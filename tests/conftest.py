@@ -3,6 +3,7 @@ import itertools
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests.support import stores
 from tests.support.processes import Server
 
 settings.register_profile(
@@ -37,3 +38,19 @@ def http(server):
 def name():
     """A session name that no other test uses."""
     return f"test-{next(_names)}"
+
+
+@pytest.fixture(scope="session")
+def s3(tmp_path_factory):
+    """An S3 server, which this process and its children reach through the AWS variables."""
+    stores.require_weed()
+    with stores.SeaweedFS(tmp_path_factory.mktemp("s3")) as running, pytest.MonkeyPatch.context() as patch:
+        for name, value in running.variables.items():
+            patch.setenv(name, value)
+        yield running
+
+
+@pytest.fixture(params=stores.STORES)
+def blobs(request, tmp_path):
+    """Each store in turn, as `--blobs` names it."""
+    return stores.address(request.param, tmp_path, request)

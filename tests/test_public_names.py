@@ -21,10 +21,10 @@ PUBLIC = {
         Progress Rule Schedule Slot catalog from_key resolve resolve_schedule schedule_catalog""",
     "gradwire_workers.federation.aggregators": "METHODS AggregationMethod",
 }
-CLIENT_METHODS = "close create optimizers restore session sessions url workers"
+CLIENT_METHODS = "close create optimizers restore restore_backup session sessions storage url workers"
 SESSION_METHODS = """
-    abandon_round checkpoint close_round configure create_token delete fork history load parameters read
-    report revoke_tokens rounds save set_cohort set_parameters status step submit tokens"""
+    abandon_round backup checkpoint close_round configure create_token delete fork history load parameters
+    read report revoke_tokens rounds save set_cohort set_parameters status step submit tokens"""
 
 
 @pytest.mark.parametrize("name", PUBLIC)

@@ -46,11 +46,13 @@ def _freeze(point):
         frozen = rig.fired(point)
         witness = next(api for api in rig.apis if api is not frozen)
         mark = f"-{frozen.process.pid}-"
+        has_worker = "--no-worker" not in frozen.arguments
         eventually(lambda: mark not in "".join(rig.live_workers(witness)), what="a missed heartbeat")
         if frozen in rig.workers:  # a frozen API holds its callers, who then make no progress
             load.progress()
         frozen.process.send_signal(signal.SIGCONT)
-        eventually(lambda: mark in "".join(rig.live_workers(witness)), what="the worker's return")
+        if has_worker:
+            eventually(lambda: mark in "".join(rig.live_workers(witness)), what="the worker's return")
 
     fault.__name__ = f"freeze_{point}"
     return fault
@@ -59,6 +61,11 @@ def _freeze(point):
 crash_before_commit, crash_after_commit = _crash("before_commit"), _crash("after_commit")
 crash_before_install, crash_after_install = _crash("before_install"), _crash("after_install")
 freeze_before_commit, freeze_after_commit = _freeze("before_commit"), _freeze("after_commit")
+
+
+# The other points in the life of a blob outside Redis.
+BLOBS = [_crash(point) for point in ("before_upload", "after_upload", "before_release", "after_condemn")]
+BLOBS.append(_freeze("after_condemn"))
 
 
 def lose_redis_reply(rig, load, rng):

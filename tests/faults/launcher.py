@@ -17,6 +17,9 @@ from gradwire_workers.dispatch import mailbox
 from gradwire_workers.engine.engine import Engine
 from gradwire_workers.redis.node import Node
 from gradwire_workers.store import journal, session_scripts
+from gradwire_workers.store.blobs import ledger
+from gradwire_workers.store.blobs.payload import Payload
+from gradwire_workers.store.blobs.stores import Blobs
 
 _COMMIT_SHA = session_scripts.COMMIT("")[1]
 
@@ -75,6 +78,9 @@ def launch(arguments, environment, log):
     surround(
         Node, "execute", "pipeline", lambda node, calls, *_: any(_COMMIT_SHA in call[:2] for call in calls)
     )
+    surround(Payload, "finish", "upload", lambda payload: payload.store != "redis")
+    surround(Blobs, "release", "release", lambda blobs, ids: ids)
+    surround(ledger, "condemn", "condemn", lambda link, ids: ids)
     surround(mailbox, "send", "order", lambda link, to, mail: isinstance(mail, mailbox.Order) and mail.ticket)
     if os.environ.get("FAULTS_NO_DEDUPLICATION"):
         forget_keys()

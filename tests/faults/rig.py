@@ -13,12 +13,13 @@ from tests.support.processes import eventually
 class Rig:
     """`apis` have no worker, and `servers` have one. `redis` is a started deployment from `topologies`."""
 
-    def __init__(self, folder, redis, *, apis=2, servers=0, workers=2, flags=(), env=None):
+    def __init__(self, folder, redis, *, apis=2, servers=0, workers=2, blobs="redis", flags=(), env=None):
+        self.blobs = blobs
         self.folder, self.redis = Path(folder), redis
         self._hooks = self.folder / "hooks"
         self._hooks.mkdir(parents=True)
         env = {"FAULTS": str(self._hooks), **(env or {})}
-        flags = ["--device", "numpy", *flags]
+        flags = ["--device", "numpy", "--blobs", blobs, *flags]
         self.apis = [
             Server(self.folder / f"api-{i}", "--redis-url", redis.url, *flags, *role, env=env)
             for i, role in enumerate([["--no-worker"]] * apis + [[]] * servers)

@@ -4,6 +4,7 @@ The files beside this one stand for what users have stored, so they are never ma
 """
 
 import sys
+import tarfile
 import tempfile
 from pathlib import Path
 
@@ -91,6 +92,25 @@ def write(folder):
                     shared.submit(parameters={"w": [value]}, client=member, base_version=0)
             server.kill()
         dumps.write(redis.client(), folder / "redis-1.json")
+
+
+def step_large(session):
+    return session.step({"w": np.ones(300_000, np.float32)})
+
+
+def write_folder(folder):
+    """`folder-1.tar.gz`, with the packages of release 0.1.0 on the path. It ends with `kill -9`."""
+    with tempfile.TemporaryDirectory() as scratch:
+        with Server(scratch) as server, server.client() as client:
+            model = {"w": np.zeros(300_000, np.float32)}
+            step_large(client.create("large", optimizer={"name": "sgd", "lr": 1}, parameters=model))
+        with Server(scratch) as server, server.client() as client:
+            for _ in range(4):
+                step_large(client.session("large"))
+            server.redis_process().kill()
+            server.kill()
+        with tarfile.open(folder / "folder-1.tar.gz", "w:gz") as archive:
+            archive.add(server.data / "redis" / "appendonlydir", "redis/appendonlydir")
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """What format 1 stored opens whole, and goes on as a run that was never stored does."""
 
+import tarfile
 from pathlib import Path
 
 import numpy as np
@@ -8,14 +9,18 @@ from ml_dtypes import bfloat16
 
 from tests.formats import recipes
 from tests.formats.dumps import serving
+from tests.support import stores
+from tests.support.processes import Server
 
 HERE = Path(__file__).parent
 
 
-@pytest.fixture(scope="module")
-def upgraded(tmp_path_factory):
+@pytest.fixture(scope="module", params=["redis", "folder"])
+def upgraded(tmp_path_factory, request):
+    folder = tmp_path_factory.mktemp("format-1")
+    blobs = stores.address(request.param, folder, request)
     with (
-        serving(HERE / "redis-1.json", tmp_path_factory.mktemp("format-1")) as server,
+        serving(HERE / "redis-1.json", folder, "--blobs", blobs) as server,
         server.client() as client,
     ):
         yield client
@@ -49,3 +54,14 @@ def test_an_open_round_goes_on(upgraded, aggregator, expected):
     shared = upgraded.session(aggregator)
     shared.submit(parameters={"w": [9]}, client="c", base_version=0)
     assert shared.parameters() == {"w": pytest.approx([expected])}
+
+
+def test_the_data_folder_of_a_server_that_was_killed_goes_on(tmp_path):
+    with tarfile.open(HERE / "folder-1.tar.gz") as archive:
+        archive.extractall(tmp_path / "data", filter="data")
+    with Server(tmp_path) as server, server.client() as client:
+        for version in (6, 7):
+            assert set(recipes.step_large(client.session("large"))["w"]) == {-version}
+            server.kill()
+            server.start()
+        assert len(client.session("large").history()) == 8

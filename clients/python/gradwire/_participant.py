@@ -106,14 +106,18 @@ class Participant:
 
     def _base_for(self, status: Json, polled: Parameters | None) -> Plan[Parameters | None]:
         """What to train from, or None if the session's tensors have changed since the status."""
-        if self.own and self.own.keys() == status["tensors"].keys():
+        # The owner may set a frozen tensor, so those always come from the session.
+        own = {
+            name: tensor for name, tensor in (self.own or {}).items() if not status["tensors"][name]["frozen"]
+        }
+        if self.own and own.keys() == status["tensors"].keys():
             return self.own
         base = polled
         if base is None or base.version < status["version"]:
             base = yield from self.session._parameters()
         if base.keys() != status["tensors"].keys():
             return None
-        base.update(self.own or {})
+        base.update(own)
         return base
 
     def _require_usable(self, mode: str | None) -> None:
@@ -143,6 +147,7 @@ class RoundCalls:
         self._participant = participant
         self._mode = participant.status["mode"]
         self._session_id = participant.status["id"]
+        self._revision = participant.status["revision"]
         # A copy, because the caller may train `parameters` in place.
         as_deltas = participant.compression or self._mode == "buffered"
         tensors = participant.status["tensors"] if as_deltas else {}
@@ -175,15 +180,13 @@ class RoundCalls:
             participant.sat_out = None
             return False
         except Invalid:
-            if (yield from participant.session._status())["mode"] == self._mode:
+            if (yield from participant.session._status())["revision"] == self._revision:
                 raise
-            participant.sat_out = None  # it was made for a mode that the session has left
+            participant.sat_out = None  # It was made for settings that the session no longer has.
             return False
         participant.errors = errors
         participant.sat_out = None
         participant.own = reply if len(reply) else None  # Only elastic mode answers with tensors.
-        if participant.own:
-            participant.own.update(self._frozen)
         participant.awaited = self.version if self._mode == "rounds" else None
         return True
 

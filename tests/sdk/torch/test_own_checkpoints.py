@@ -157,3 +157,78 @@ def test_loading_state_does_not_overwrite_a_step_that_comes_between(twins, monke
     with pytest.raises(gradwire.Stale):
         ours.load_state_dict(optim.Adam(parameters()).state_dict())
     assert ours.session.status()["step"] == 2
+
+
+def scalar(value=0.0, dtype=torch.float64):
+    return torch.nn.Parameter(torch.tensor([value], dtype=dtype))
+
+
+def climb(optimizer, steps):
+    for _ in range(steps):
+        for weight in held(optimizer):
+            weight.grad = -torch.ones_like(weight)
+        optimizer.step()
+
+
+@pytest.mark.parametrize("added_at", [10, 23])
+def test_a_group_that_is_added_on_either_side_of_the_checkpoint_goes_back_too(client, name, added_at):
+    def script(saved, last):
+        first, second = (scalar(value) for value in (saved[0] if saved else (0, 0)))
+        optimizer = remote(optim.SGD([first], lr=1), name, client=client, if_exists="resume")
+        if saved:
+            if added_at < 20:
+                optimizer.add_param_group({"params": [second]})
+            optimizer.load_state_dict(saved[1])
+        for step in range(optimizer.steps, last):
+            if step == added_at:
+                optimizer.add_param_group({"params": [second]})
+            if step == 20:
+                saved = (first.item(), second.item()), optimizer.state_dict()
+            climb(optimizer, 1)
+        return saved, [first.item(), second.item()]
+
+    assert script(script(None, 27)[0], 40)[1] == [40, 40 - added_at]
+
+
+def test_a_checkpoint_that_lost_its_extras_is_known_by_its_count_of_steps(client, name):
+    local, first = optim.Adam([scalar()]), remote(optim.Adam([scalar()]), name, client=client)
+    climb(first, 4)
+    weights, state = checkpoint(first)
+    del state["param_groups"][0]["gradwire"]
+    climb(first, 3)
+    again = optim.Adam([scalar(weights[0].item())])
+    again.load_state_dict(state)
+    climb(remote(again, name, client=client, if_exists="resume"), 8)
+    climb(local, 12)
+    assert_follows(again, local)
+
+
+def test_going_back_does_not_put_the_script_s_own_rate_under_the_session_s_schedule(client, name):
+    optimizer = remote(
+        optim.SGD([scalar()], lr=1), name, client=client, schedule={"name": "exponential", "rate": 0.5}
+    )
+    climb(optimizer, 2)
+    optimizer.param_groups[0]["lr"] = 8
+    weights, state = checkpoint(optimizer)
+    climb(optimizer, 2)
+    load_weights(optimizer, weights)
+    optimizer.load_state_dict(state)
+    climb(optimizer, 1)
+    assert held(optimizer)[0].item() == 1 + 0.5 + 8
+
+
+def test_pushing_an_edit_keeps_the_other_elements_masters(client, name):
+    weight = torch.nn.Parameter(torch.ones(2, dtype=torch.bfloat16))
+    optimizer = remote(optim.SGD([weight], lr=2**-12), name, client=client)
+    for step in range(32):
+        climb(optimizer, 1)
+        weight.data[1] = step
+        optimizer.push()
+    assert weight[0].item() == 1 + 32 * 2**-12
+
+
+def test_dropping_a_named_parameter_renames_no_other(client, name):
+    optimizer = remote(optim.SGD([("a", scalar(1)), ("b", scalar(2))], lr=1), name, client=client)
+    optimizer.param_groups[0]["params"].pop(0)
+    climb(optimizer, 1)
+    assert dict(optimizer.session.parameters()) == {"b": [3]}

@@ -7,6 +7,8 @@ from ml_dtypes import bfloat16
 
 import gradwire
 from gradwire import codec
+from gradwire_workers.backends import select
+from tests.support import machine
 from tests.support.processes import Server
 
 SHAPES = {"matrix": (6, 5), "bias": (5,), "scale": (), "empty": (0, 2)}
@@ -146,3 +148,12 @@ def test_a_federated_session_loads_no_checkpoint(client, name):
     session = client.create(name, parameters={"w": [0]}, federation={"quorum": 2})
     with pytest.raises(gradwire.Conflict, match="federated"):
         session.load(session.checkpoint())
+
+
+@pytest.mark.parametrize("setup", [name for name in SETUPS if "muon" not in name])
+def test_compiled_loops_replay_numpy_s_log(setup, monkeypatch):
+    live = machine.Machine(tensors(0, np.float32), **SETUPS[setup])
+    for k in range(5):
+        live.write("step", gradients=tensors(k + 1, np.float32))
+    monkeypatch.setattr(machine, "BACKEND", select("numba", wait=True))
+    assert live.replayed() == (live.session, machine.values(live.arrays))

@@ -13,7 +13,7 @@ MIB = 1 << 20
 
 def beside_redis(folder, check):
     async def run():
-        async with process.run(folder, persistent=True) as url:
+        async with process.run(folder, persistent=True, holds_blobs=True) as url:
             with redis.Redis.from_url(url) as client:
                 await asyncio.to_thread(check, client)
 
@@ -39,14 +39,18 @@ def test_freed_memory_is_kept_and_later_given_back(tmp_path, monkeypatch):
     beside_redis(tmp_path, check)
 
 
-def test_the_file_may_grow_with_the_data(tmp_path):
+def test_the_file_may_grow_with_the_data(tmp_path, monkeypatch):
     def check(client):
-        def settings():
-            return client.config_get("auto-aof-rewrite-*")
+        def rewrites():
+            return client.info("persistence")["aof_rewrites"]
 
-        assert settings()["auto-aof-rewrite-percentage"] == "0"
-        fill(client, 128)
-        eventually(lambda: int(settings()["auto-aof-rewrite-min-size"]) > 12 * 128 * MIB or fill(client, 16))
-        assert settings()["auto-aof-rewrite-percentage"] == "100"
+        written = 0
+        while not rewrites():
+            fill(client, 8)
+            written += 8
+            assert written < 2000
+        assert written > 12 * 8
+
+    monkeypatch.setattr(upkeep, "_LEAST_REWRITE_BYTES", {True: MIB})
 
     beside_redis(tmp_path, check)

@@ -60,6 +60,8 @@ def bulyan():
     ],
     ids=["median", "trimmed_mean", "krum", "bulyan"],
 )
+# Numba has no loop of its own in these, so it would only repeat NumPy's cases.
+@pytest.mark.parametrize("backend", ["numpy", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True)
 def test_robust_aggregates_have_the_bits_of_plain_float64_arithmetic(backend, settings, expected):
     method, result = Aggregator(**settings).method(), np.empty(9001)
     with backend.device():

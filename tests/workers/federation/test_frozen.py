@@ -77,3 +77,22 @@ def test_an_open_round_keeps_its_frozen_tensors(client, name):
     session.submit(deltas={"w": [1]}, client="a", base_version=0)
     with pytest.raises(gradwire.Conflict, match="close or abandon"):
         session.configure(frozen=["w"])
+
+
+def test_an_elastic_site_gets_the_frozen_tensors_that_the_owner_sets(client, name):
+    session = client.create(
+        name, parameters={"base": 0, "w": 0}, frozen=["base"], federation={"mode": "elastic"}
+    )
+    rounds = session.rounds("a")
+    next(rounds).submit({"w": 10})
+    session.set_parameters({"base": 5})
+    assert dict(next(rounds).parameters) == {"base": 5, "w": 9}
+
+
+def test_unfreezing_while_a_private_site_trains_only_costs_it_that_round(client, name):
+    model = {"base": 0, "w": 0}
+    session = client.create(name, parameters=model, frozen=["base"], federation={"quorum": 1, **PRIVATE})
+    rounds = session.rounds("a")
+    round = next(rounds)
+    session.configure(frozen=None)
+    assert (round.submit(model), next(rounds).submit(model)) == (False, True)

@@ -186,3 +186,17 @@ def test_a_new_mode_keeps_choices_and_not_defaults(federate, client, name, given
 def test_a_buffer_s_default_quorum_does_not_follow_into_rounds(federate):
     session = federate({"w": [0]}, mode="buffered")
     assert session.configure(federation={"mode": "rounds"})["round"]["quorum"] is None
+
+
+@pytest.mark.parametrize(
+    ("federation", "tensor"),
+    [
+        ({"quorum": 2, "aggregator": "median"}, "w"),
+        ({"quorum": 5, "aggregator": {"name": "trimmed_mean", "trim": 0}}, "w"),
+        ({"quorum": 2}, "running_var"),
+    ],
+)
+def test_whatever_cannot_outvote_a_diverged_client_refuses_it(federate, federation, tensor):
+    session = federate({"w": np.float32([0]), "running_var": np.float32([1])}, **federation)
+    with pytest.raises(errors.NotFinite, match="diverged"):
+        session.submit(parameters={tensor: [1e30]}, client="x", base_version=0)

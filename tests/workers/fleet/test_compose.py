@@ -8,9 +8,11 @@ import sys
 import tomllib
 from contextlib import ExitStack
 
+import numpy as np
 import pytest
 
 import gradwire
+from tests.support import stores
 from tests.support.paths import ROOT
 from tests.support.processes import GRADWIRE, Process, environment, eventually, free_port
 
@@ -24,7 +26,7 @@ def configure(**variables):
         "--env-file",
         "/dev/null",
         "--profile",
-        "gpu",
+        "*",
         "config",
         "--format",
         "json",
@@ -54,8 +56,11 @@ def test_only_the_api_is_published_and_it_needs_a_key(services):
 
 
 @needs_compose
-def test_its_commands_make_a_healthy_fleet(services, tmp_path):
-    redis_port, api_port = free_port(), free_port()
+@pytest.mark.parametrize("store", ["redis", "s3://blobs/gradwire"])
+def test_its_commands_make_a_healthy_fleet(store, tmp_path):
+    services = json.loads(configure(GRADWIRE_API_KEY=KEY, GRADWIRE_BLOBS=store).stdout)["services"]
+    redis_port, api_port, s3_port = free_port(), free_port(), free_port()
+    started = []
     programs = {
         "gradwire": GRADWIRE,
         "python": [sys.executable],
@@ -64,14 +69,14 @@ def test_its_commands_make_a_healthy_fleet(services, tmp_path):
 
     def local(text):
         on_loopback = text.replace("redis:6379", f"127.0.0.1:{redis_port}").replace("0.0.0.0", "127.0.0.1")
-        return on_loopback.replace("8750", str(api_port))
+        return on_loopback.replace("8750", str(api_port)).replace("s3:8333", f"127.0.0.1:{s3_port}")
 
     def variables(name):
         return {key: local(value) for key, value in services[name].get("environment", {}).items()}
 
     def start(name, log, before=GRADWIRE, after=(), says="durability  disk"):
         process = Process([*before, *services[name]["command"], *after], tmp_path / log, variables(name))
-        stack.enter_context(process)
+        started.append(stack.enter_context(process))
         eventually(lambda: says in process.output(), what=f"the start of {name}")
 
     def healthy(name):
@@ -82,6 +87,13 @@ def test_its_commands_make_a_healthy_fleet(services, tmp_path):
         ).returncode
 
     with ExitStack() as stack:
+        if store != "redis":
+            stores.require_weed()
+            flags = stores.on_loopback(tmp_path / "s3") | {"s3.port": s3_port}
+            start(
+                "s3", "s3.log", [stores.WEED], [f"-{name}={value}" for name, value in flags.items()], "S3 API"
+            )
+            stack.callback(started[-1].kill)  # Its own shutdown takes many seconds.
         assert not healthy("redis")
         start(
             "redis",
@@ -98,8 +110,10 @@ def test_its_commands_make_a_healthy_fleet(services, tmp_path):
         assert healthy("api") and healthy("worker")
 
         with gradwire.Client(f"127.0.0.1:{api_port}", api_key=KEY) as client:
-            session = client.create("s", optimizer={"name": "sgd", "lr": 0.5}, parameters={"w": [1]})
-            assert session.step({"w": [1]})["w"] == [0.5]
+            ones = {"w": np.ones(200_000)}
+            session = client.create("s", optimizer={"name": "sgd", "lr": 0.5}, parameters=ones)
+            assert (session.step(ones)["w"] == 0.5).all()
+            assert client.storage()["blobs"] == store.partition(":")[0]
             assert len(client.workers()) == 2
         stranger = gradwire.Client(f"127.0.0.1:{api_port}", api_key="other")
         with stranger, pytest.raises(gradwire.errors.Unauthorized):

@@ -11,7 +11,7 @@ import pytest
 
 from gradwire import errors
 from gradwire_workers import tokens
-from gradwire_workers.dispatch import mailbox, roster
+from gradwire_workers.dispatch import inbox, mailbox, roster
 from gradwire_workers.redis import keys
 from gradwire_workers.store import index
 from tests.support.fleets import direct, streams, synchronously, until, value
@@ -23,7 +23,8 @@ from tests.support.processes import Redis, Server, eventually
     [
         ("heartbeat", roster.Roster, "beat"),
         ("deadlines", index, "deadlines"),
-        ("clean-up", index, "sweep"),
+        ("compaction", index.Patrol, "next_due"),
+        ("clean-up", inbox.Inbox, "forget_old"),
         ("mailbox", mailbox, "_decode"),
     ],
 )

@@ -68,9 +68,9 @@ def test_state_has_torchs_names_shapes_and_values(row):
         optimizer.param_groups[0]["lr"] = optimizer.defaults["lr"] * factor
         torch_step(row, optimizer, given)
     *_, tensors = ours(row, parameters, gradients)
-    for tensor, their in zip(tensors, theirs, strict=True):
-        expected = dict(optimizer.state[their])
-        assert tensor.progress.steps == expected.pop("step", tensor.progress.steps)
+    for index, (tensor, their) in enumerate(zip(tensors, theirs, strict=True)):
+        expected = {name: value for name, value in optimizer.state[their].items() if name != "step"}
+        assert tensor.progress.steps == sum(given[index] is not None for given in gradients)
         actual = tensor.state | {
             name: value for name, value in tensor.progress.memory if name != "buffer_begun"
         }

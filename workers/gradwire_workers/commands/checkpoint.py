@@ -87,9 +87,12 @@ def restore(existing: Session | None, request: Request[Checkpoint]) -> Decision:
     file = request.fields
     session = _filled(lifecycle.begin(Policy(file.settings), request.now), request)
     session = replace(session, version=file.version, round=Round(file.rounds + 1))
-    decision = Decision(session, [Assign("parameters"), Assign("state")], status=201, history={})
+    decision = Decision(
+        session, [Assign("parameters"), Assign("state")], status=201, history={"step": file.step}
+    )
     if file.changes:
         _fork(decision, request, session.policy.changed(file.changes, new_rule=True))
+        decision.note(step=decision.session.step)
     decision.session = _checked(decision.session, request)
     return lifecycle.apply_if_exists(existing, request, decision, decision.session.policy.settings)
 

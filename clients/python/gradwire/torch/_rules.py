@@ -74,6 +74,14 @@ def stored_groups(settings: Mapping[str, Any], names: Iterable[str]) -> list[Gro
     return [group for group in (_group(rest, settings["optimizer"]), *found) if group["match"]]
 
 
+def stored_settings(settings: Mapping[str, Any], names: Iterable[str]) -> dict[str, Any]:
+    """A session's `optimizer`, and its `groups` for these tensors alone."""
+    groups = [
+        group for group in stored_groups(settings, names) if group["optimizer"] is not settings["optimizer"]
+    ]
+    return {"optimizer": settings["optimizer"], "groups": groups}
+
+
 class Hyperparameters:
     """The groups' hyperparameters, beside those that the session holds. `names` are each group's tensors."""
 

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -11,14 +11,14 @@ from torch.optim import Optimizer
 
 from gradwire import _adapters, codec
 from gradwire.client import Client
-from gradwire.dtypes import Tensor
+from gradwire.dtypes import Tensor, is_float
 from gradwire.errors import Conflict, Stale
 from gradwire.torch import _state
 from gradwire.torch._arrays import checksum, shape_of, to_array, to_tensor
 from gradwire.torch._extras import Extras
 from gradwire.torch._ranks import Alone
 from gradwire.torch._resume import Displaced
-from gradwire.torch._rules import Hyperparameters, stored_groups
+from gradwire.torch._rules import Hyperparameters, stored_groups, stored_settings
 from gradwire.torch._weights import Weights
 
 _REMEDY = "optimizer.pull() takes the session's weights; optimizer.push(overwrite=True) keeps the model's"
@@ -73,13 +73,23 @@ class SessionSync:
         if status is None:
             self._create(optimizer, state, extras, if_exists, settings)
             return
-        displaced = Displaced(weights)
-        self.pull(**settings)
-        displaced.note_pull(weights)
+        displaced = Displaced()
+        with displaced.pulling(weights, weights.parameters):
+            self.pull(**settings)
         self._displaced = displaced
-        # Any other state is what the run began with, and the session has gone on from it.
-        if extras and extras.session == self.session.name:
+        # One of several writers must not take the others' steps back.
+        if not status["settings"]["max_staleness"] and self._is_own_checkpoint(state, extras):
             self.load(optimizer, state, extras)
+
+    def _is_own_checkpoint(self, state: _state.State, extras: Extras | None) -> bool:
+        """Whether this session's run saved the state. Otherwise the run began with it, and has gone on."""
+        if extras and extras.session == self.session.name:
+            return True
+        counted = _state.count(state)
+        if not counted:
+            return False
+        first_record = self._ranks.on_leader(lambda: self.session.history(limit=1))
+        return any(counted > record.get("step", counted) for record in first_record)
 
     def _create(
         self,
@@ -188,11 +198,17 @@ class SessionSync:
             return same, bool(stored)
 
         same, has_state = self._ranks.on_leader(compare)
+        if extras and extras.steps == self.steps and state and not same and not masters:
+            extras = None  # A local optimizer has gone on from them, or the state would be the session's.
         if self._displaced and (extras or self._is_from_another_step(state, same, has_state)):
             self._displaced.put_back(self.weights, extras)
         # Trainers reload the state that they have just read, which should not cost a new version.
         if not same:
-            self.replace(optimizer, state, masters, _counters(state, extras, otherwise=self.steps))
+            counters = _counters(state, extras, otherwise=self.steps)
+            is_own = extras is not None and extras.session == self.session.name
+            if is_own:
+                self._unclaimed = set()  # The run added those after the checkpoint, and will again.
+            self.replace(optimizer, state, masters, counters, new_settings=not is_own)
         self._dropped.clear()
 
     def _is_from_another_step(self, state: _state.State, same: bool, has_state: bool) -> bool:
@@ -260,8 +276,16 @@ class SessionSync:
             if self.weights.recast(edits):
                 self.replace(optimizer)
             else:
-                self._store(edits)
+                self._store(self._with_masters(edits))
                 self.weights.remember(edits)
+
+    def _with_masters(self, edits: dict[str, Tensor]) -> dict[str, Tensor]:
+        """The edits, in which the untouched elements of a 16-bit tensor keep their float32 masters."""
+        narrow = [name for name, array in edits.items() if array.itemsize == 2 and is_float(array.dtype)]
+        if not narrow:
+            return edits
+        masters = self._ranks.tensors_from_leader(lambda: self.session.read(narrow, dtype="float32"))
+        return edits | {name: _state.with_edits(master, edits[name]) for name, master in masters.items()}
 
     def _store(self, arrays: Mapping[str, Tensor], **options: Any) -> None:
         with self._explaining_stale():
@@ -283,7 +307,9 @@ class SessionSync:
         return claimed
 
     def _fetch(self, weights: Weights, names: Collection[str]) -> None:
-        if names:
+        if not names:
+            return
+        with self._displaced.pulling(weights, names) if self._displaced else nullcontext():
             weights.take(self._ranks.tensors_from_leader(lambda: self.session.read(list(names))), {})
 
     def regroup(self, optimizer: Optimizer) -> None:
@@ -317,6 +343,7 @@ class SessionSync:
         state: _state.State | None = None,
         masters: Mapping[str, Tensor] | None = None,
         counters: Mapping[str, Any] | None = None,
+        new_settings: bool = False,
     ) -> None:
         """Loads the optimizer's parameters into the session. What is not given stays as it is."""
         weights = Weights(optimizer.param_groups, self.weights)
@@ -345,8 +372,11 @@ class SessionSync:
                 master = stored.get(old_names.get(id(parameter), name))
                 if master is not None and arrays[name].itemsize == 2:
                     kept[name] = _state.with_edits(master, arrays[name])
-            settings = hyperparameters.settings(optimizer.param_groups)
-            settings["groups"] += stored_groups(status["settings"], sorted(carried))
+            if new_settings or weights.names != self.weights.names:
+                settings = hyperparameters.settings(optimizer.param_groups)
+                settings["groups"] += stored_groups(status["settings"], sorted(carried))
+            else:  # The steps go on carrying what differs, so a `schedule` applies where it did.
+                settings = stored_settings(status["settings"], [*weights.parameters, *sorted(carried)])
             file = _state.write(
                 whole,
                 weights.parameters,

@@ -39,8 +39,11 @@ def _same(array: Tensor, other: Tensor) -> bool:
     return all((array[i : i + rows] == other[i : i + rows]).all() for i in range(0, len(array), rows))
 
 
-def _names(groups: Sequence[Group], kept: list[list[str]]) -> list[list[str]]:
-    """After `kept`, the names that the optimizer was given, or else the numbers that `state_dict` uses."""
+def _names(groups: Sequence[Group], kept: list[list[str]], known: Mapping[int, str]) -> list[list[str]]:
+    """After `kept`, the names that the optimizer was given, or else the numbers that `state_dict` uses.
+
+    `known` has earlier names by the parameter's id: `param_names` does not follow a dropped parameter.
+    """
     names = list(kept)
     taken = set(chain(*kept))
     for group in groups[len(kept) :]:
@@ -48,6 +51,7 @@ def _names(groups: Sequence[Group], kept: list[list[str]]) -> list[list[str]]:
         given = group.get("param_names", ())
         for index in range(len(group["params"])):
             name = given[index] if index < len(given) else str(len(taken))
+            name = known.get(id(group["params"][index]), name)
             names[-1].append(f"{name}#{len(taken)}" if name in taken else name)
             taken.add(names[-1][-1])
     return names
@@ -99,7 +103,9 @@ class Weights:
         self._ids: list[list[int]] = [list(map(id, group["params"])) for group in groups]
         kept = earlier if earlier and self._ids[: len(earlier._ids)] == earlier._ids else None
         self.extends = kept is not None
-        self.names: list[list[str]] = _names(groups, kept.names if kept else [])
+        before = earlier.parameters if earlier else {}
+        known = {id(parameter): name for name, parameter in before.items() if not name.isdecimal()}
+        self.names: list[list[str]] = _names(groups, kept.names if kept else [], known)
         self.parameters: dict[str, torch.Tensor] = dict(
             zip(chain(*self.names), chain(*(group["params"] for group in groups)), strict=True)
         )

@@ -47,7 +47,7 @@ def decide(session: Session, request: Request[requests.Contribution]) -> Decisio
         raise Invalid(
             "this contribution holds only frozen tensors; the owner can change the `frozen` setting"
         )
-    if not (first or federation.robust or federation.privacy):
+    if not first and divergence.would_spread(session):
         divergence.refuse(session, request, client, names, norms)
     decision = mode.contribute(session, request, participant, names, first)
     if len(names) < len(sent):

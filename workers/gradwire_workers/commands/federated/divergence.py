@@ -6,6 +6,7 @@ from gradwire.dtypes import LARGEST, is_float
 from gradwire.errors import NotFinite
 from gradwire_workers.commands import requests
 from gradwire_workers.commands.decision import Request
+from gradwire_workers.commands.federated import quorum
 from gradwire_workers.federation.sums import Term
 from gradwire_workers.runtime.schema import quoted
 from gradwire_workers.session import terms
@@ -13,8 +14,17 @@ from gradwire_workers.session.state import Session, TensorInfo
 
 # By the master's item size. Rules square a delta and add up the squares, and these leave room for that.
 _LARGEST_DELTA = {4: 1e15, 8: 1e150}
-_LARGEST_BUFFER_CHANGE = 1e300  # Buffers are only summed, in float64.
 _ROOM_FOR_MOMENTUM = 16
+
+
+def would_spread(session: Session) -> bool:
+    """False if clipping, or the other clients, keep one client's huge values out of the result."""
+    federation = session.federation()
+    method = federation.method()
+    if method is None:
+        return federation.privacy is None
+    fewest = quorum.min_clients_of(session) if federation.deadline_s else quorum.quorum_of(session)
+    return not method.outvotes_one(fewest or 1)
 
 
 def refuse(
@@ -45,7 +55,7 @@ def refuse(
 
 def _limit(session: Session, info: TensorInfo) -> float:
     if info.buffer:
-        return _LARGEST_BUFFER_CHANGE
+        return _LARGEST_DELTA[info.master.itemsize]
     lr = session.policy.rules[info.group].lr
     within_dtype = LARGEST[info.dtype] / _ROOM_FOR_MOMENTUM / lr if lr else math.inf
     return min(_LARGEST_DELTA[info.master.itemsize], within_dtype)

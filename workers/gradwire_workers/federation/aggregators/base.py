@@ -18,6 +18,10 @@ class AggregationMethod(Model):
         """The fewest contributions for which its guarantee holds."""
         return 1
 
+    def outvotes_one(self, clients: int) -> bool:
+        """Whether one client among so many cannot drag the result along, however large its values."""
+        return clients >= 3
+
     def scratch_bytes(self, clients: int) -> int:
         """The memory that it needs beside the contributions."""
         return 0

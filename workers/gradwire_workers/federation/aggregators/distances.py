@@ -20,6 +20,9 @@ class ByDistance(AggregationMethod):
         1, description="krum and bulyan: how many bad clients a round may hold; by default 1."
     )
 
+    def outvotes_one(self, clients: int) -> bool:
+        return self.attackers > 0
+
     def scratch_bytes(self, clients: int) -> int:
         return 4 * 8 * clients**2  # Four float64 matrices of distances are alive at once.
 

@@ -18,8 +18,11 @@ class TrimmedMean(AggregationMethod):
         0.2, description="trimmed_mean: the share of values cut from each end; by default 0.2."
     )
 
+    def outvotes_one(self, clients: int) -> bool:
+        return self.trim > 0 and clients >= 3
+
     def combine(self, backend: Backend, arrays: Sequence[Array], weights: list[float]) -> pieces.Values:
         cut = int(self.trim * len(arrays))
-        if self.trim and len(arrays) >= 3:
+        if self.outvotes_one(len(arrays)):
             cut = max(cut, 1)  # Rounding down must not leave a small round unprotected.
         return lambda part: row_means(sorted_block(backend, arrays, part), cut)

@@ -30,6 +30,8 @@ class Room:
         needed = size + keep_bytes + SPARE_DISK_BYTES
         if self._redis_folder:
             needed += self._link.used_bytes  # Its file can only shrink by being written again.
+            # This disk is local, so it is quick to ask each time, and something else may be filling it.
+            self._disk_bytes = min(self._disk_bytes, shutil.disk_usage(self._redis_folder).free)
         if time.monotonic() - self._measured_at > _MEASURE_EVERY_S:
             self._measured_at = time.monotonic()
             self._disk_bytes = self.free_disk_bytes()

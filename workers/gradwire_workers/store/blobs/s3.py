@@ -36,10 +36,11 @@ class S3(BlobStore):
                 "--blobs s3:// needs the s3 extra: pip install '.[s3]' in gradwire's folder"
             ) from None
         self._errors = exceptions
+        # Plain HTTP is only ever used for an endpoint that was given as `http://`.
         try:
             self._bucket: Any = store.from_url(
                 address,
-                client_options={"timeout": timedelta(seconds=TIMEOUT_S)},
+                client_options={"timeout": timedelta(seconds=TIMEOUT_S), "allow_http": True},
                 retry_config={"max_retries": 4, "retry_timeout": timedelta(seconds=_RETRY_S)},
             )
         except (exceptions.BaseError, ValueError) as error:
