@@ -1,7 +1,7 @@
 """The types of the facade: what the service needs in order to build commands and to describe them."""
 
 from gradwire_workers.commands.messages import Command, IfExists, Reply, TensorLimits
-from gradwire_workers.commands.requests import Fork
+from gradwire_workers.commands.requests import Fork, LabelName, Version
 from gradwire_workers.commands.verbs import VERBS, Verb
 from gradwire_workers.federation.clients import ClientName
 from gradwire_workers.rules import catalog, schedule_catalog
@@ -17,10 +17,12 @@ __all__ = [
     "FloatName",
     "Fork",
     "IfExists",
+    "LabelName",
     "Payload",
     "Reply",
     "TensorLimits",
     "Verb",
+    "Version",
     "catalog",
     "schedule_catalog",
 ]

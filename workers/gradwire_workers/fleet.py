@@ -33,6 +33,7 @@ from gradwire_workers.store.blobs import pairing, stores
 from gradwire_workers.store.blobs.base import IN_REDIS
 from gradwire_workers.store.blobs.payload import Payload
 from gradwire_workers.store.blobs.stores import Blobs
+from gradwire_workers.store.patrol import Patrol
 
 _DRAIN_S = 30.0
 _CLEAN_UP_S = 2.0
@@ -64,7 +65,7 @@ class Fleet:
         link = blobs.link
         self.link = link
         self.blobs = blobs
-        self._patrol = index.Patrol(link)
+        self._patrol = Patrol(link)
         self._durability = options.durability
         self.id = options.process_id or f"{host()}-{os.getpid()}-{secrets.token_hex(3)}"
         self.backend = None if options.device is None else backends.select(options.device)
@@ -97,7 +98,7 @@ class Fleet:
             fleet._loops.repeat("clean-up", fleet._clean_up, _CLEAN_UP_S)
             fleet._loops.repeat("mailbox", mailbox.Reader(link, fleet.id, fleet._deliver).deliver_next, 0)
             if fleet._engine:
-                fleet._loops.repeat("compaction", fleet._compact, _CLEAN_UP_S)
+                fleet._loops.repeat("patrol", fleet._do_what_is_due, _CLEAN_UP_S)
                 fleet._loops.repeat("sweep", fleet.blobs.sweep, stores.SWEEP_S)
             yield fleet
 
@@ -142,15 +143,15 @@ class Fleet:
         fields, _ = codec.decode(body)
         fork = requests.Fork.parse(fields)
         target = names.check(fork.name)
-        source = (await self.submit(Command("checkpoint", command.session))).body
+        source = (await self.submit(Command("checkpoint", command.session, version=fork.version))).body
         assert source is not None
-        changes = {name: value for name, value in fields.items() if name != "name"}
+        changes = {name: value for name, value in fields.items() if name not in ("name", "version")}
         restore = msgspec.structs.replace(
             command,
             verb="restore",
             session=target,
             fields={"changes": changes},
-            origin=command.session,
+            origin=command.session if fork.version is None else f"{command.session}\0{fork.version}",
             from_json=False,
         )
         return await self.submit(restore, self.payload(target, source))
@@ -198,11 +199,10 @@ class Fleet:
         if self.blobs.outside:
             await self.blobs.outside.drop_spares(everything=False)
 
-    async def _compact(self) -> None:
-        """Gives a snapshot to each session that has lain idle, or that has old contributions in its log."""
-        for name in await self._patrol.next_due():
+    async def _do_what_is_due(self) -> None:
+        for command in await self._patrol.next_due():
             with suppress(NotFound, Damaged, NoRoom, Overloaded):
-                await self._router.submit(Command("compact", name))
+                await self.submit(command)
 
     async def _wake(self, session: str, at: float) -> None:
         try:

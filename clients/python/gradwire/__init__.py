@@ -10,6 +10,7 @@ from gradwire.errors import (
     Damaged,
     Error,
     Forbidden,
+    Gone,
     Invalid,
     KeyReused,
     MethodNotAllowed,
@@ -18,6 +19,7 @@ from gradwire.errors import (
     NotFound,
     NotInCohort,
     Overloaded,
+    Rewound,
     Stale,
     TooLarge,
     TooSlow,
@@ -30,7 +32,7 @@ from gradwire.errors import (
 if TYPE_CHECKING:
     from gradwire._local import LocalClient, local
     from gradwire.client import AsyncClient, AsyncRound, AsyncSession, Client, Round, Session
-    from gradwire.parameters import Parameters
+    from gradwire.parameters import Label, Parameters
 else:
     # These load on first use, so that `gradwire --help` does not wait for NumPy and ml_dtypes.
     def __getattr__(name):
@@ -55,8 +57,10 @@ __all__ = [
     "Damaged",
     "Error",
     "Forbidden",
+    "Gone",
     "Invalid",
     "KeyReused",
+    "Label",
     "LocalClient",
     "MethodNotAllowed",
     "NoRoom",
@@ -65,6 +69,7 @@ __all__ = [
     "NotInCohort",
     "Overloaded",
     "Parameters",
+    "Rewound",
     "Round",
     "Session",
     "Stale",

@@ -15,10 +15,12 @@ from gradwire._plans import Body, Plan, Progress, Server
 from gradwire._transport import Received
 from gradwire.dtypes import Tensor
 from gradwire.errors import Invalid, NotFound
-from gradwire.parameters import Parameters
+from gradwire.parameters import Label, Parameters
 
 Json: TypeAlias = dict[str, Any]
 IfExists: TypeAlias = Literal["error", "keep", "replace"]
+
+Version: TypeAlias = int | str  # A number, or a label.
 
 _POLL_S = 30.0
 
@@ -78,9 +80,20 @@ class SessionCalls:
         return self._tensors("POST", "/step", request, key=key, minimal=minimal)
 
     def _parameters(
-        self, *, after: int | None = None, timeout_s: float = 3600.0, dtype: str | None = None
+        self,
+        *,
+        version: Version | None = None,
+        after: int | None = None,
+        timeout_s: float = 3600.0,
+        dtype: str | None = None,
     ) -> Plan[Parameters]:
-        """The current parameters. With `after`, waits for a higher version, or raises `TimeoutError`."""
+        """The parameters: the current ones, or those of a kept `version`.
+
+        With `after`, waits for a higher version, or raises `TimeoutError`.
+        """
+        if version is not None:
+            query = {"version": version, "after": after, "dtype": dtype}
+            return Parameters.from_body((yield from self._call("GET", "/parameters", query=query)).body)
         end = time.monotonic() + timeout_s
         while True:
             wait_s = min(_POLL_S, max(0.0, end - time.monotonic()))
@@ -170,6 +183,54 @@ class SessionCalls:
         """Says who may contribute to the open round, and returns the version. None restores the setting."""
         return self._steer({"cohort": clients}, base_version, key)
 
+    def _keep(
+        self,
+        label: str,
+        *,
+        version: Version | None = None,
+        ttl_s: float | None = None,
+        extra: Mapping[str, Any] | None = None,
+        tensors: Tensors | None = None,
+        session_id: str | None = None,
+        key: str | None = None,
+    ) -> Plan[int]:
+        """Keeps `version`, by default the current one, and returns its number. A label in use moves.
+
+        `extra`, which is JSON, and `tensors` are kept with the label.
+        """
+        request = body(
+            {"version": version, "ttl_s": ttl_s, "extra": extra, "session_id": session_id}, tensors
+        )
+        return int((yield from self._json("PUT", _label_path(label), request, key=key))["version"])
+
+    def _label(self, label: str) -> Plan[Label]:
+        """A label, with its `extra` and `tensors`."""
+        received = yield from self._call("GET", _label_path(label))
+        if received.header(b"content-type") != codec.MEDIA_TYPE:
+            return Label(**received.json(), tensors={})
+        fields, tensors = codec.decode(received.body)
+        return Label(**fields, tensors=codec.by_field(tensors, "tensors").get("tensors", {}))
+
+    def _forget(self, label: str, *, key: str | None = None) -> Plan[None]:
+        """Deletes a label. Its version goes too, unless something else keeps it."""
+        yield from self._call("DELETE", _label_path(label), key=key)
+
+    def _versions(self) -> Plan[Json]:
+        """The `versions` that can be read, the `labels`, and the `bytes` that they hold."""
+        return self._json("GET", "/versions")
+
+    def _rewind(
+        self,
+        version: Version,
+        *,
+        base_version: int | None = None,
+        session_id: str | None = None,
+        key: str | None = None,
+    ) -> Plan[int]:
+        """Makes a kept version the present, under a new number, which it returns. Settings stay."""
+        request = Body.of({"version": version, "base_version": base_version, "session_id": session_id})
+        return int((yield from self._json("POST", "/rewind", request, key=key))["version"])
+
     def _status(self) -> Plan[Json]:
         """The version, step count, resolved settings, tensors and open round."""
         return self._json("GET", "")
@@ -199,33 +260,37 @@ class SessionCalls:
                 return records
 
     def _report(
-        self, metrics: Mapping[str, Any], *, version: int | None = None, key: str | None = None
+        self, metrics: Mapping[str, Any], *, version: Version | None = None, key: str | None = None
     ) -> Plan[None]:
         """Adds evaluation metrics to the history of a version, by default the current one."""
         yield from self._call("POST", "/history", body({"metrics": metrics, "version": version}), key=key)
 
-    def _save(self, path: FilePath, *, progress: Progress | None = None) -> Plan[None]:
+    def _save(
+        self, path: FilePath, *, version: Version | None = None, progress: Progress | None = None
+    ) -> Plan[None]:
         """Streams the session's checkpoint to a file, which is replaced only by a whole one."""
-        return self._download("/checkpoint", path, progress)
+        return self._download("/checkpoint", {"version": version}, path, progress)
 
-    def _backup(self, path: FilePath, *, progress: Progress | None = None) -> Plan[None]:
-        """Like `save`, with the history, tokens, idempotency keys and open round too."""
-        return self._download("/backup", path, progress)
+    def _backup(
+        self, path: FilePath, *, labelled_only: bool = False, progress: Progress | None = None
+    ) -> Plan[None]:
+        """Like `save`, with the history, tokens, idempotency keys, kept versions and open round too."""
+        return self._download("/backup", {"labelled_only": "true" if labelled_only else None}, path, progress)
 
-    def _download(self, suffix: str, path: FilePath, progress: Progress | None) -> Plan[None]:
+    def _download(self, suffix: str, query: Json, path: FilePath, progress: Progress | None) -> Plan[None]:
         partial = Path(f"{os.fspath(path)}.{os.urandom(4).hex()}.part")
         try:
             with partial.open("wb") as sink:
-                yield from self._call("GET", suffix, sink=sink, progress=progress)
+                yield from self._call("GET", suffix, query=query, sink=sink, progress=progress)
                 sink.flush()
                 os.fsync(sink.fileno())
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)
 
-    def _checkpoint(self) -> Plan[Tensor]:
+    def _checkpoint(self, *, version: Version | None = None) -> Plan[Tensor]:
         """The session's checkpoint in memory, as uint8; `gradwire.codec.decode` opens it."""
-        return (yield from self._call("GET", "/checkpoint")).body
+        return (yield from self._call("GET", "/checkpoint", query={"version": version})).body
 
     def _load(
         self,
@@ -264,6 +329,12 @@ class SessionCalls:
     def _revoke_tokens(self, *, client: str | None = None, id: str | None = None) -> Plan[None]:
         """Revokes the tokens of one client, or the one token with this id."""
         yield from self._call("DELETE", "/tokens", query={"client": client, "id": id})
+
+
+def _label_path(label: str) -> str:
+    if not isinstance(label, str) or not label.strip("."):
+        raise Invalid(f"{label!r} cannot be a label")
+    return f"/versions/{quote(label, safe='')}"
 
 
 S = TypeVar("S", bound=SessionCalls)

@@ -177,6 +177,7 @@ class RoundCalls:
                 **tensors,
             )
         except (Stale, NotInCohort, AlreadyContributed):
+            participant.own = None  # After a rewind, an elastic client starts from the session again.
             participant.sat_out = None
             return False
         except Invalid:

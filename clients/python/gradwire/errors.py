@@ -93,12 +93,25 @@ class Stale(Conflict):
         return int(self.extra["version"])
 
 
+class Rewound(Stale):
+    """This write was applied once, and a rewind has since undone it."""
+
+    code = "rewound"
+
+
 class AlreadyContributed(Conflict):
     code = "already_contributed"
 
 
 class NotInCohort(Conflict):
     code = "not_in_cohort"
+
+
+class Gone(Error):
+    """Nothing keeps this version. `extra["nearest"]` lists the kept ones on either side."""
+
+    status = 410
+    code = "gone"
 
 
 class TooLarge(Error):

@@ -1,5 +1,6 @@
 """What a step or a read returns."""
 
+from dataclasses import dataclass
 from typing import Any
 
 from gradwire import codec
@@ -40,3 +41,15 @@ class Parameters(dict[str, Tensor]):
     def replayed(self) -> bool:
         """Whether the write had been applied already, by an earlier request with the same key."""
         return bool(self.info.get("replayed"))
+
+
+@dataclass(frozen=True)
+class Label:
+    """A kept version's label, with what was kept beside it. Times are seconds since 1970."""
+
+    label: str
+    version: int
+    created: float
+    expires: float | None
+    extra: dict[str, Any]
+    tensors: dict[str, Tensor]

@@ -10,7 +10,7 @@ from pydantic.json_schema import models_json_schema
 
 from gradwire import codec
 from gradwire_service.api import OPERATIONS
-from gradwire_service.api.schemas import Problem
+from gradwire_service.api.schemas import LabelWithExtra, Problem
 from gradwire_service.http.responses import JSON, PROBLEM
 from gradwire_service.http.routing import Operation
 from gradwire_workers.contract import Verb
@@ -111,10 +111,15 @@ def _parameters(operation: Operation) -> list[dict[str, Any]]:
     if "{name}" in operation.path:
         schema = {"type": "string", "minLength": 1, "maxLength": names.LONGEST}
         found.append({"name": "name", "in": "path", "required": True, "schema": schema, "example": "demo"})
+    if "{label}" in operation.path:
+        found.append(
+            {"name": "label", "in": "path", "required": True, "schema": {"type": "string"}, "example": "best"}
+        )
     for name, schema in operation.query.model_json_schema()["properties"].items():
         # A query has no null: an optional parameter is left out.
         own = {key: value for key, value in schema.items() if key != "anyOf" and value is not None}
-        found.append({"name": name, "in": "query", "schema": {**schema.get("anyOf", [{}])[0], **own}})
+        kinds = [kind for kind in schema.get("anyOf", [{}]) if kind != {"type": "null"}]
+        found.append({"name": name, "in": "query", "schema": {**kinds[-1], **own}})
     if operation.method != "GET":
         for name, (text, schema) in _WRITE_HEADERS.items():
             found.append(
@@ -144,7 +149,9 @@ def _response(reply: type[BaseModel] | str | None, named: dict[Any, str]) -> dic
         return {"description": "No content"}
     if isinstance(reply, str):
         return {"description": "Success", "content": {reply: _BINARY if reply == codec.MEDIA_TYPE else {}}}
-    binary = {codec.MEDIA_TYPE: _BINARY} if "parameters" in reply.model_fields else {}
+    binary = (
+        {codec.MEDIA_TYPE: _BINARY} if "parameters" in reply.model_fields or reply is LabelWithExtra else {}
+    )
     return {"description": "Success", "content": {JSON: {"schema": {"$ref": named[reply]}}, **binary}}
 
 

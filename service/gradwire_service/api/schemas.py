@@ -75,8 +75,40 @@ class Status(Summary, Written):
     revision: str = Field(description="Changes with the id, the settings, the tensors' names and the cohort.")
     settings: dict[str, Any] = Field(description="Resolved, with every default filled in.")
     tensors: dict[str, TensorStatus]
+    script_lr: float | None = Field(
+        None, description="The last step's rate before `lr_scale`, if a script chose it."
+    )
+    last_rewind: dict[str, int] | None = Field(
+        None, description="The `version` that it made, and `rewound_to`."
+    )
     round: dict[str, Any] | None = Field(None, description="A federated session's open round.")
     privacy: dict[str, Any] | None = Field(None, description="The privacy spent so far.")
+
+
+class Rewound(Written):
+    rewound_to: int
+
+
+class Label(BaseModel):
+    label: str
+    version: int
+    created: float
+    expires: float | None = Field(description="Seconds since 1970, or null for never.")
+
+
+class LabelWithExtra(Label):
+    extra: dict[str, Any]
+    tensors: Tensors = {}
+
+
+class ListedLabel(Label):
+    extra_bytes: int
+
+
+class Versions(Counters):
+    versions: list[int] = Field(description="All that can be read, the current one last.")
+    labels: list[ListedLabel]
+    bytes: int = Field(description="What they hold in the store, beyond the current version and its log.")
 
 
 class Record(BaseModel):
@@ -86,6 +118,7 @@ class Record(BaseModel):
     lr: float | None = None
     gradient_norm: float | None = None
     metrics: dict[str, float | None] = Field(description="null stands for a value that was not finite.")
+    rewound_to: int | None = Field(None, description="The version that a rewind copied.")
     round: int | None = None
     participants: list[str] | None = None
     staleness: list[int] | int | None = Field(None, description="Of each participant, or of a plain step.")

@@ -8,7 +8,7 @@ from gradwire_service.api import schemas, submit
 from gradwire_service.http import bodies, responses
 from gradwire_service.http.request import HttpRequest
 from gradwire_service.http.routing import route
-from gradwire_workers.contract import VERBS, Count, Fork, IfExists, Verb
+from gradwire_workers.contract import VERBS, Count, Fork, IfExists, Verb, Version
 from gradwire_workers.runtime.schema import Model
 
 _SESSION = "/v1/sessions/{name}"
@@ -26,6 +26,14 @@ class Creating(Model):
 class Loading(Model):
     base_version: Count | None = Field(None, description="Load only if the session is at this version.")
     session_id: str | None = Field(None, max_length=64, description="Load only if the session has this id.")
+
+
+class Exporting(Model):
+    version: Version | None = Field(None, description="Export this kept version, or the one with this label.")
+
+
+class BackingUp(Model):
+    labelled_only: bool = Field(False, description="Leave out the versions that only `keep` keeps.")
 
 
 class Deleting(Model):
@@ -96,11 +104,12 @@ async def report_metrics(request: HttpRequest) -> Response:
     return await submit.run(request, "report")
 
 
-@route("GET", f"{_SESSION}/checkpoint", {200: codec.MEDIA_TYPE})
+@route("GET", f"{_SESSION}/checkpoint", {200: codec.MEDIA_TYPE}, query=Exporting)
 async def get_checkpoint(request: HttpRequest) -> Response:
     """Export the session as one safetensors file"""
+    command = submit.command_of(request, "checkpoint", version=request.query(Exporting).version)
     async with request.context.exports:
-        reply = await request.fleet.submit(submit.command_of(request, "checkpoint"))
+        reply = await request.fleet.submit(command)
     return await responses.render(reply, True)
 
 
@@ -110,11 +119,15 @@ async def restore_checkpoint(request: HttpRequest) -> Response:
     return await submit.run(request, "restore", if_exists=request.query(Creating).if_exists)
 
 
-@route("GET", f"{_SESSION}/backup", {200: codec.MEDIA_TYPE})
+@route("GET", f"{_SESSION}/backup", {200: codec.MEDIA_TYPE}, query=BackingUp)
 async def get_backup(request: HttpRequest) -> Response:
-    """Back up one moment of the session, with its history, tokens, idempotency keys and open round"""
+    """Back up one moment of the session
+
+    With its history, tokens, idempotency keys, kept versions and open round.
+    """
+    fields = {**request.query(BackingUp).model_dump(), "most_bytes": request.context.config.body_bytes}
     async with request.context.exports:
-        reply = await request.fleet.submit(submit.command_of(request, "backup"))
+        reply = await request.fleet.submit(submit.command_of(request, "backup", fields=fields))
     return await responses.render(reply, True)
 
 

@@ -6,14 +6,13 @@ from contextlib import suppress
 from fastapi import Response
 from pydantic import Field
 
+from gradwire.errors import Forbidden, Invalid
 from gradwire_service.api import schemas, submit
 from gradwire_service.http import responses
 from gradwire_service.http.budget import Hold
 from gradwire_service.http.request import HttpRequest
-from gradwire_service.http.routing import (
-    route,
-)
-from gradwire_workers.contract import VERBS, Count, FloatName, Reply
+from gradwire_service.http.routing import route
+from gradwire_workers.contract import VERBS, Count, FloatName, Reply, Version
 from gradwire_workers.runtime.schema import Model
 
 _LONGEST_WAIT_S = 300
@@ -23,6 +22,7 @@ class Waiting(Model):
     after: int | None = Field(None, ge=-1, description="Wait for a version above this one.")
     wait: float = Field(30, ge=0, description=f"Seconds to wait with `after`; cut to {_LONGEST_WAIT_S}.")
     dtype: FloatName | None = Field(None, description="The dtype of the reply's float tensors.")
+    version: Version | None = Field(None, description="Read this kept version, or the one with this label.")
 
 
 class Setting(Model):
@@ -50,13 +50,25 @@ async def get_parameters(request: HttpRequest) -> Response:
     query = request.query(Waiting)
     reads = request.fleet.reads
     name = request.session_name
-    if query.after is None:
+    if query.version is not None:
+        reply = await _read_past(request, query)
+    elif query.after is None:
         reply = await reads.current(name, query.dtype)
     elif later := await _wait(request, query.after, query):
         reply = later
     else:
         return Response(status_code=204)
     return await responses.render(reply, responses.wants_binary(request, False))
+
+
+async def _read_past(request: HttpRequest, query: Waiting) -> Reply:
+    if request.participant:  # Two versions in a row would show it a round that it had no part in.
+        raise Forbidden("a token reads only the current version")
+    if query.after is not None:
+        raise Invalid("give either version or after")
+    command = submit.command_of(request, "read", version=query.version, fields={"dtype": query.dtype})
+    async with request.context.exports:
+        return await request.fleet.submit(command)
 
 
 async def _wait(request: HttpRequest, after: int, query: Waiting) -> Reply | None:

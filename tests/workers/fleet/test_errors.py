@@ -14,6 +14,7 @@ from gradwire_workers import tokens
 from gradwire_workers.dispatch import inbox, mailbox, roster
 from gradwire_workers.redis import keys
 from gradwire_workers.store import index
+from gradwire_workers.store.patrol import Patrol
 from tests.support.fleets import direct, streams, synchronously, until, value
 from tests.support.processes import Redis, Server, eventually
 
@@ -23,7 +24,7 @@ from tests.support.processes import Redis, Server, eventually
     [
         ("heartbeat", roster.Roster, "beat"),
         ("deadlines", index, "deadlines"),
-        ("compaction", index.Patrol, "next_due"),
+        ("patrol", Patrol, "next_due"),
         ("clean-up", inbox.Inbox, "forget_old"),
         ("mailbox", mailbox, "_decode"),
     ],

@@ -11,16 +11,21 @@ from pydantic import Field, model_validator
 
 from gradwire import codec
 from gradwire.dtypes import Tensor
-from gradwire.errors import Invalid
+from gradwire.errors import Invalid, TooLarge
 from gradwire_workers.commands import lifecycle, parameters
 from gradwire_workers.commands.decision import Decision, Request
 from gradwire_workers.commands.federated import quorum
+from gradwire_workers.commands.footprint import footprint
 from gradwire_workers.runtime.schema import Model
+from gradwire_workers.session import kept
 from gradwire_workers.session.arrays import FIELDS, Arrays
 from gradwire_workers.session.effects.step import Assign
+from gradwire_workers.session.entry import Entry
 from gradwire_workers.session.state import FORMAT, Round, Session
 
 RECORDS = "records"  # The field whose uint8 tensors hold MessagePack: `session`, `rows` and `checksum`.
+# The field that holds each kept version N as a snapshot: the uint8 tensors `N/entry` and `N/body`.
+VERSIONS = "versions"
 
 
 class Backup(Model):
@@ -38,12 +43,33 @@ class Backup(Model):
         return given
 
 
+class Choice(Model):
+    labelled_only: bool = False
+    most_bytes: int
+
+
 def leaves_out_round(session: Session) -> bool:
     """A private session's open round holds updates with no noise on them."""
     return bool(session.participants and session.federation().privacy)
 
 
-def export(session: Session, arrays: Arrays, rows: bytes) -> Tensor:
+def chosen_part(session: Session, choice: Choice) -> Session:
+    """The session as its backup is to hold it. It raises if that would be too large to restore."""
+    if choice.labelled_only:
+        session = kept.from_now_on(session)
+    count = len(kept.older(session))
+    size = (count + 1) * footprint(session)
+    if count and size > choice.most_bytes:
+        raise TooLarge(
+            f"with its {count} kept version(s), the backup takes {size} bytes, past the limit of "
+            f"{choice.most_bytes} (--max-body); back up only those with a label, or keep fewer"
+        )
+    return session
+
+
+def export(
+    session: Session, arrays: Arrays, rows: bytes, versions: Mapping[int, tuple[Entry, Tensor]]
+) -> Tensor:
     chosen = {field: arrays[field] for field in arrays}
     if leaves_out_round(session):
         session = replace(session, round=Round(session.round.number), participants={}, round_names=[])
@@ -52,6 +78,11 @@ def export(session: Session, arrays: Arrays, rows: bytes) -> Tensor:
     on_host = {
         codec.tagged(RECORDS, name): np.frombuffer(packed, np.uint8) for name, packed in records.items()
     }
+    for version, (entry, snapshot) in versions.items():
+        on_host[codec.tagged(VERSIONS, f"{version}/entry")] = np.frombuffer(
+            msgspec.msgpack.encode(entry), np.uint8
+        )
+        on_host[codec.tagged(VERSIONS, f"{version}/body")] = snapshot
     body, views = arrays.export({"backup": FORMAT}, chosen, on_host=on_host)
     by_field = codec.by_field(views, "parameters")
     by_field[RECORDS]["checksum"].data[:] = _checksum(by_field)
@@ -73,6 +104,11 @@ def restore(existing: Session | None, request: Request[Backup]) -> Decision:
     session = parameters.accept(session, request, add=False)
     decision = Decision(session, [Assign(field) for field in FIELDS if request.inputs[field]], status=201)
     decision.backed_up_rows = records["rows"].tobytes()
+    versions = request.inputs.tensors.pop(VERSIONS, {})
+    request.inputs.altered |= bool(versions)  # Each is stored by itself, and so not in the log too.
+    for version in kept.older(session):
+        entry = msgspec.msgpack.decode(versions[f"{version}/entry"].data, type=Entry)
+        decision.backed_up_versions.append((entry, versions[f"{version}/body"]))
     decision.deadline = quorum.next_look_at(session, request.now)
     if existing and request.command.if_exists == "keep":
         return Decision(existing)

@@ -13,6 +13,8 @@ from gradwire_workers.commands.decision import Decision, Request
 from gradwire_workers.commands.messages import Reply
 from gradwire_workers.rules import Progress
 from gradwire_workers.runtime.schema import Count, Model, NonNegative, quoted
+from gradwire_workers.session import kept
+from gradwire_workers.session.arrays import MODEL
 from gradwire_workers.session.effects.step import Assign, Clear
 from gradwire_workers.session.policy import Policy
 from gradwire_workers.session.settings import Changes, StoredSettings
@@ -77,16 +79,14 @@ def export(session: Session, request: Request[Any], _: dict[str, Any]) -> Reply:
         "rounds": session.round.number - 1,
     }
     arrays = request.arrays
-    return Reply(
-        200, {}, arrays.export(fields, {field: arrays[field] for field in ("parameters", "state")})[0]
-    )
+    return Reply(200, {}, arrays.export(fields, {field: arrays[field] for field in MODEL})[0])
 
 
 def restore(existing: Session | None, request: Request[Checkpoint]) -> Decision:
     """Makes a new session from a checkpoint."""
     file = request.fields
     session = _filled(lifecycle.begin(Policy(file.settings), request.now), request)
-    session = replace(session, version=file.version, round=Round(file.rounds + 1))
+    session = kept.from_now_on(replace(session, version=file.version, round=Round(file.rounds + 1)))
     decision = Decision(
         session, [Assign("parameters"), Assign("state")], status=201, history={"step": file.step}
     )

@@ -30,6 +30,11 @@ def staleness(session: Session, base_version: int | None, allowed: float) -> int
             "read the parameters again",
             version=session.version,
         )
+    if behind and session.version - behind < next(reversed(session.rewinds), 0):
+        raise Stale(
+            f"base_version is {base_version}, from before a rewind; read the parameters again",
+            version=session.version,
+        )
     return behind
 
 

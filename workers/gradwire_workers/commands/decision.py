@@ -3,10 +3,12 @@
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
+from gradwire.dtypes import Tensor
 from gradwire_workers.commands.messages import Command
 from gradwire_workers.runtime.schema import Model
 from gradwire_workers.session.arrays import Arrays, Inputs
 from gradwire_workers.session.effects.step import Effect
+from gradwire_workers.session.entry import Entry
 from gradwire_workers.session.state import Session
 
 F = TypeVar("F", bound=Model)
@@ -21,6 +23,7 @@ class Request(Generic[F]):
     inputs: Inputs
     arrays: Arrays
     now: float
+    past: tuple[Session, Arrays] | None = None  # the kept version that a rewind goes back to
 
 
 @dataclass(slots=True)
@@ -40,6 +43,8 @@ class Decision:
     derived: Inputs | None = None
     deadline: float | None = None
     backed_up_rows: bytes | None = None  # From a backup: the history, tokens and receipts to start with.
+    backed_up_versions: list[tuple[Entry, Tensor]] = field(default_factory=list)  # Each as its snapshot.
+    free_states: int = 1  # Room for this many snapshots must be left. With 0 it goes through on a full disk.
 
     def note(self, **facts: Any) -> None:
         """Adds to the version's record in the history."""

@@ -10,6 +10,7 @@ def footprint(session: Session) -> int:
     """The bytes of a session once all its state exists, and its round is full."""
     policy = session.policy
     total = mode_of(session).memory_bytes(session) if policy.settings.federation else 0
+    total += extra_bytes(session)
     for name, info in session.tensors.items():
         rule = policy.rules[info.group]
         tensor_bytes = math.prod(info.shape) * info.master.itemsize + TENSOR_OVERHEAD_BYTES
@@ -21,3 +22,7 @@ def footprint(session: Session) -> int:
             if rule.delay_tolerant:  # It keeps a past sum of gradients for each version of staleness.
                 total += tensor_bytes * policy.settings.max_staleness
     return total
+
+
+def extra_bytes(session: Session) -> int:
+    return sum(label.extra_bytes for label in session.labels.values())

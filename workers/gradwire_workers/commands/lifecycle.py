@@ -7,7 +7,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from gradwire.errors import AlreadyExists, Conflict, Invalid
-from gradwire_workers.commands import origin, parameters, requests, step
+from gradwire_workers.commands import origin, parameters, requests, step, versions
 from gradwire_workers.commands.decision import Decision, Request
 from gradwire_workers.commands.federated import rounds
 from gradwire_workers.commands.federated.modes import mode_of
@@ -64,6 +64,13 @@ def create(existing: Session | None, request: Request[Settings]) -> Decision:
 
 
 def reconfigured(session: Session, policy: Policy) -> tuple[Session, list[str]]:
+    """`under_policy`, for settings that a user gives: each of their patterns must match a tensor."""
+    if session.tensors:
+        policy.require_matches(session.tensors)
+    return under_policy(session, policy)
+
+
+def under_policy(session: Session, policy: Policy) -> tuple[Session, list[str]]:
     """The session under another policy, and the tensors whose state no longer suits their rule."""
     before = session.policy
     after = replace(session, settings=policy.text)
@@ -102,7 +109,10 @@ def configure(session: Session, request: Request[Changes]) -> Decision:
     after = _keeping_state(session, session.policy.changed(request.fields))
     if session.participants and after.policy.settings.frozen != session.policy.settings.frozen:
         raise Conflict("the round has contributions; close or abandon it before changing frozen")
-    return rounds.reconfigure(session, after, request.now)
+    decision = rounds.reconfigure(session, after, request.now)
+    if after.policy.settings.keep != session.policy.settings.keep:
+        decision.free_states = 0  # Keeping less is a way out of a full disk.
+    return decision
 
 
 def set_parameters(session: Session, request: Request[requests.SetParameters]) -> Decision:
@@ -116,9 +126,7 @@ def set_parameters(session: Session, request: Request[requests.SetParameters]) -
 
 
 def report(session: Session, request: Request[requests.Report]) -> Decision:
-    version = session.version if request.fields.version is None else request.fields.version
-    if version > session.version:
-        raise Invalid(f"version is {version}, but the session is only at version {session.version}")
+    version = versions.number(session, request.fields.version, request.now)
     metrics = request.fields.metrics
     return Decision(step.observe(session, metrics), history={"version": version, "metrics": metrics})
 
@@ -134,6 +142,17 @@ def summary(session: Session) -> dict[str, Any]:
         "state_bytes": footprint(session),
         "mode": federation.mode if federation else None,
     }
+
+
+def _script_lr(session: Session) -> float | None:
+    if session.script_lr is None and session.policy.settings.script_owns_lr:
+        return session.policy.rules[0].lr  # It has taken no step yet.
+    return session.script_lr
+
+
+def _last_rewind(session: Session) -> dict[str, int] | None:
+    made = next(reversed(session.rewinds), None)
+    return None if made is None else {"version": made, "rewound_to": session.rewinds[made]}
 
 
 def status(session: Session, request: Request[Any], fields: dict[str, Any]) -> Reply:
@@ -153,6 +172,8 @@ def status(session: Session, request: Request[Any], fields: dict[str, Any]) -> R
         "revision": session.revision(),
         "settings": session.policy.shown(),
         "tensors": tensors,
+        "script_lr": _script_lr(session),
+        "last_rewind": _last_rewind(session),
         "round": None,
         "privacy": None,
     }

@@ -8,13 +8,20 @@ from gradwire_workers.session.policy import Policy
 from gradwire_workers.session.settings import BATCH_NORM_BUFFERS, Settings
 from gradwire_workers.session.state import Session
 
-# Settings that format 1 lacked. They join a digest only when they are on, so stored digests still match.
-_LATER_SETTINGS = ("frozen", "default_buffers")
+# Settings that format 1 lacked, as it behaved. They join a digest only if they differ, so stored ones match.
+_LATER_SETTINGS = {
+    "frozen": None,
+    "default_buffers": False,
+    "lr_scale": 1,
+    "script_owns_lr": False,
+    "keep": None,
+    "ttl_s": None,
+}
 
 
 def digest(policy: Policy) -> str:
     """What a session keeps of its first settings, which later changes would otherwise hide."""
-    shown = {name: value for name, value in policy.shown().items() if value or name not in _LATER_SETTINGS}
+    shown = {name: value for name, value in policy.shown().items() if _LATER_SETTINGS.get(name, ...) != value}
     return xxhash.xxh3_128_hexdigest(json.dumps(shown).encode())
 
 

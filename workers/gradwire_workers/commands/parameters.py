@@ -39,6 +39,8 @@ def declare(session: Session, request: Request[Any], dtypes: Mapping[str, DType]
             )
         buffer = not is_float(dtype) or policy.is_buffer(name)
         tensors[name] = TensorInfo(CODES[dtype], given[name].shape, buffer, 0)
+    if tensors:
+        policy.require_matches(tensors)
     return regroup(replace(session, tensors=tensors), dtypes)
 
 
@@ -46,8 +48,6 @@ def regroup(session: Session, names: Collection[str]) -> Session:
     """The session with each of `names` in its group, whose rule must be able to take it."""
     policy = session.policy
     tensors = dict(session.tensors)
-    if tensors:
-        policy.require_matches(tensors)
     for name in names:
         info = replace(tensors[name], group=policy.group_of(name), frozen=policy.is_frozen(name))
         tensors[name] = info

@@ -1,12 +1,13 @@
 """The fields of each request, apart from its tensors."""
 
 import math
+import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from gradwire_workers.federation.clients import ClientName, Cohort
-from gradwire_workers.runtime.schema import Count, Model, unboxed
+from gradwire_workers.runtime.schema import Count, Model, quoted, unboxed
 from gradwire_workers.session.settings import Changes, FloatName, Group
 
 
@@ -21,11 +22,33 @@ def _finite_or_none(value: float | None) -> float | None:
     return value if value is not None and math.isfinite(value) else None
 
 
+def _label(name: str) -> str:
+    if name.isdecimal() or not re.fullmatch(r"\w[\w.=@+-]{0,99}", name):
+        raise ValueError(
+            f"{quoted(name)} cannot be a label, which is 1 to 100 letters, digits and `_.=@+-`, starts with "
+            "a letter or digit, and is not a number"
+        )
+    return name
+
+
+def _version(given: Any) -> Any:
+    """A query's text is a number if it is all digits."""
+    if isinstance(given, str) and not (given.isascii() and given.isdecimal()):
+        return _label(given)
+    if isinstance(given, str) and len(given) < 17:
+        given = int(given)
+    if not isinstance(given, int | float) or not 0 <= given < 2**53 or given % 1:
+        raise ValueError("a version is a whole number from 0, or a label")
+    return int(given)
+
+
+LabelName = Annotated[str, AfterValidator(_label)]
+Version = Annotated[int | str, BeforeValidator(_version)]
 _AnyFloat = Annotated[float, Field(allow_inf_nan=True)]
 _Metric = Annotated[_AnyFloat | None, BeforeValidator(_number), AfterValidator(_finite_or_none)]
-Label = Annotated[str, Field(min_length=1, max_length=200)]
+_MetricName = Annotated[str, Field(min_length=1, max_length=200)]
 Metrics = Annotated[
-    dict[Label, _Metric],
+    dict[_MetricName, _Metric],
     Field(max_length=100, description="Numbers for the history, such as the loss. NaN and Inf become null."),
 ]
 BaseVersion = Annotated[Count | None, Field(description="The version that the request was computed from.")]
@@ -65,7 +88,7 @@ class Read(Model):
 
 class Report(Model):
     metrics: Metrics
-    version: Count | None = Field(None, description="By default the current one.")
+    version: Version | None = Field(None, description="A number or a label. By default the current one.")
 
 
 class Contribution(Model):
@@ -99,3 +122,23 @@ class Close(Model):
 
 class Fork(Changes):
     name: str = Field(description="The new session's name.")
+    version: Version | None = Field(None, description="A kept version or its label, to branch from.")
+
+
+class KeepVersion(Model):
+    """`tensors` are kept with the label too."""
+
+    version: Version | None = Field(None, description="The current version by default, or one that is kept.")
+    ttl_s: float | None = Field(None, gt=0, le=1e10, description="By default the label does not expire.")
+    extra: dict[str, Any] = Field({}, description="Any JSON, which is kept with the label.")
+    session_id: SessionId = None
+
+
+class Rewind(Model):
+    version: Version = Field(description="A kept version, or its label.")
+    base_version: BaseVersion = None
+    session_id: SessionId = None
+
+
+class Expire(Model):
+    at: float

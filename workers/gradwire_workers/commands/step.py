@@ -31,7 +31,8 @@ def decide(session: Session, request: Request[requests.Step]) -> Decision:
         raise Invalid('gradients is empty; send at least one, as in {"gradients": {"w": [0.5, -1]}}')
     checks.require_no_round(session)
     stale = checks.staleness(session, fields.base_version, session.policy.settings.max_staleness)
-    if inputs["parameters"] and stale:
+    # A buffer holds no step of anyone's, so the last writer's value may stand.
+    if stale and not all(session.info("parameters", name).buffer for name in inputs["parameters"]):
         raise Stale(
             f"this step replaces parameters, which would erase the {stale} version(s) written since its "
             "base_version; read the parameters again, and make the change to those",
@@ -64,24 +65,26 @@ def plan(session: Session, inputs: Inputs, fields: requests.Step, staleness: int
     damping = (1 + staleness) ** -settings.staleness_exponent
 
     def rule_of(group: int, extra: int | None) -> tuple[Rule, float]:
+        """The rule, and its rate before `lr_scale`."""
         rule, as_given = policy.for_step(
             group, k, fields.optimizer, None if extra is None else fields.groups[extra]
         )
         return rule, rule.lr * damping * (1.0 if as_given else factor)
 
-    base_rule, base_lr = rule_of(0, None)
+    base_rule, unscaled_lr = rule_of(0, None)
+    base_lr = unscaled_lr * settings.lr_scale
     if not math.isfinite(base_lr):
-        raise Invalid(f"the schedule makes the rate {base_lr} at step {k + 1}; change the schedule")
+        raise Invalid(f"the schedule and lr_scale make the rate {base_lr} at step {k + 1}; change them")
     tensor_groups = []
     progress = dict(session.progress)
     for (group, extra, before), names in _alike(session, inputs, fields).items():
-        rule, lr = (base_rule, base_lr) if (group, extra) == (0, None) else rule_of(group, extra)
+        rule, lr = (base_rule, unscaled_lr) if (group, extra) == (0, None) else rule_of(group, extra)
         sparse = () if rule.elementwise else inputs["rows"].keys() & names
         if sparse:
             raise Invalid(
                 f"rows {quoted(min(sparse))}: {rule.name} works on whole tensors; send a dense gradient"
             )
-        scalars, after = rule.plan(before, k + 1, lr)
+        scalars, after = rule.plan(before, k + 1, lr * settings.lr_scale)
         tensor_groups.append(TensorGroup(rule.key, scalars, names))
         progress.update(dict.fromkeys(names, after))
 
@@ -95,13 +98,21 @@ def plan(session: Session, inputs: Inputs, fields: requests.Step, staleness: int
     if fields.metrics:
         history["metrics"] = fields.metrics
     stepped = replace(
-        observe(session, fields.metrics), version=session.version + 1, step=k + 1, progress=progress
+        observe(session, fields.metrics),
+        version=session.version + 1,
+        step=k + 1,
+        progress=progress,
+        script_lr=unscaled_lr if settings.script_owns_lr or _gives_rate(fields) else None,
     )
     decision = Decision(stepped, [effect], outcome=outcome, history=history)
     if policy.delay_tolerant:
         names = [n for n in inputs["gradients"] if policy.rules[session.tensors[n].group].delay_tolerant]
         decision.effects.insert(0, Recall(names, session.version, staleness, settings.max_staleness))
     return decision
+
+
+def _gives_rate(fields: requests.Step) -> bool:
+    return "lr" in fields.optimizer or any("lr" in group.optimizer for group in fields.groups)
 
 
 def _alike(

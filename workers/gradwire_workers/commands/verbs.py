@@ -11,12 +11,21 @@ from msgspec.structs import replace
 from gradwire import codec
 from gradwire.dtypes import Tensor
 from gradwire.errors import Error, Invalid, NotFound, TooLarge
-from gradwire_workers.commands import backup, checkpoint, lifecycle, parameters, requests, step
+from gradwire_workers.commands import (
+    backup,
+    checkpoint,
+    lifecycle,
+    parameters,
+    requests,
+    rewind,
+    step,
+    versions,
+)
 from gradwire_workers.commands.decision import Decision, Request
 from gradwire_workers.commands.federated import contribution, quorum, rounds
 from gradwire_workers.commands.messages import Command, Reply
 from gradwire_workers.runtime.schema import Model, quoted, suggestion
-from gradwire_workers.session import terms
+from gradwire_workers.session import kept, terms
 from gradwire_workers.session.arrays import FIELDS, Arrays, Inputs
 from gradwire_workers.session.settings import Changes, Settings
 from gradwire_workers.session.state import Session
@@ -33,6 +42,8 @@ class Verb:
     """One kind of command. A verb with no `decide` is a read.
 
     `tensors` are the fields that hold tensors. Without `needs_arrays`, a session need not be in memory.
+    One that is `light` does no work on the model. One that `frees` room goes before a write that is due,
+    if there is no room for that.
     """
 
     fields: type[Model]
@@ -41,11 +52,13 @@ class Verb:
     reply: Callable[[Session, Request[Any], dict[str, Any]], Reply] = _counters
     creates: bool = False
     needs_arrays: bool = True
+    light: bool = False
+    frees: bool = False
 
     @property
     def untagged(self) -> str:
         """The field of a binary body's untagged tensors."""
-        return "gradients" if self.fields is requests.Step else "parameters"
+        return self.tensors[0] if self.fields in (requests.Step, requests.KeepVersion) else "parameters"
 
 
 VERBS = {
@@ -63,26 +76,34 @@ VERBS = {
     ),
     "restore_backup": Verb(
         backup.Backup,
-        (*FIELDS, backup.RECORDS),
+        (*FIELDS, backup.RECORDS, backup.VERSIONS),
         backup.restore,
         lifecycle.status,
         creates=True,
         needs_arrays=False,
     ),
     "load": Verb(checkpoint.Load, ("parameters", "state"), checkpoint.load, lifecycle.status),
-    "configure": Verb(Changes, (), lifecycle.configure, lifecycle.status),
+    "configure": Verb(Changes, (), lifecycle.configure, lifecycle.status, frees=True),
     "set_parameters": Verb(requests.SetParameters, ("parameters",), lifecycle.set_parameters),
     "report": Verb(requests.Report, (), lifecycle.report),
     "contribute": Verb(
         requests.Contribution, (*terms.FIELDS, "scales"), contribution.decide, contribution.reply
     ),
     "round": Verb(requests.Steer, (), rounds.steer),
-    "close": Verb(requests.Close, (), rounds.close),  # No request sends this one: `due` does.
+    "keep": Verb(requests.KeepVersion, ("tensors",), versions.keep, versions.labelled, light=True),
+    "let_go": Verb(requests.NoFields, (), versions.let_go, light=True, frees=True),
+    "rewind": Verb(requests.Rewind, (), rewind.decide),
+    # No request sends these two: `due` does.
+    "close": Verb(requests.Close, (), rounds.close),
+    "expire": Verb(requests.Expire, (), versions.expire, light=True),
+    "versions": Verb(requests.NoFields, reply=versions.listing, needs_arrays=False, light=True),
+    "label": Verb(requests.NoFields, reply=versions.read),
     "status": Verb(requests.NoFields, reply=lifecycle.status, needs_arrays=False),
     "read": Verb(requests.Read, ("rows",), reply=parameters.read),
     "checkpoint": Verb(requests.NoFields, reply=checkpoint.export),
     # The engine carries these out itself. `wake` only makes whatever is `due`, and `compact` a snapshot.
-    "backup": Verb(requests.NoFields),
+    "backup": Verb(backup.Choice),
+    "tidy": Verb(requests.NoFields, needs_arrays=False, light=True),
     "compact": Verb(requests.NoFields),
     "delete": Verb(requests.NoFields),
     "wake": Verb(requests.Wake),
@@ -126,17 +147,24 @@ def read_request(command: Command, body: Tensor | None, arrays: Arrays) -> Reque
         fields = {name: value for name, value in fields.items() if name not in _REPLY_FIELDS}
     fields |= command.fields
     parsed = verb.fields.parse(fields, also_known=verb.tensors) if fields else _defaults(verb.fields)
-    return Request(command, parsed, Inputs(arrays.backend, tensors), arrays, time.time())
+    return Request(command, parsed, Inputs(arrays.backend, tensors, body), arrays, time.time())
 
 
 def decide(
-    session: Session | None, command: Command, body: Tensor | None, arrays: Arrays
+    session: Session | None,
+    command: Command,
+    body: Tensor | None,
+    arrays: Arrays,
+    past: tuple[Session, Arrays] | None = None,
 ) -> tuple[Request[Any], Decision]:
     """All validation and policy of a write. It changes nothing, and raises if the write is refused."""
     request = read_request(command, body, arrays)
+    request.past = past
     decide_verb = VERBS[command.verb].decide
     assert decide_verb
     decision = decide_verb(session, request)
+    if session and not VERBS[command.verb].creates:
+        decision.session = kept.follow(session, decision.session)
     if session and _is_revised(session, decision.session):
         decision.session = replace(decision.session, revisions=session.revisions + 1)
     return request, decision
@@ -160,12 +188,14 @@ def catch_up(command: Command, reply: Reply, session: Session) -> None:
 
     A reply with tensors, or a status, stays as it is, since all of it must be of one version.
     """
-    if reply.body is None and VERBS[command.verb].reply is not lifecycle.status:
+    if reply.body is None and VERBS[command.verb].reply not in (lifecycle.status, versions.labelled):
         reply.fields |= {"version": session.version, "step": session.step}
 
 
 def due(session: Session, now: float) -> Command | None:
     """A write that the session needs before it serves anyone, such as closing a round."""
+    if 0 < session.labels_expire <= now:
+        return Command("expire", "", fields={"at": now})
     return Command("close", "") if session.participants and quorum.is_due(session, now) else None
 
 

@@ -8,19 +8,22 @@ from typing import Any
 import msgspec
 import xxhash
 
-from gradwire.errors import Conflict, Damaged, Error, Invalid, KeyReused, NoRoom, Unavailable
+from gradwire.errors import Conflict, Damaged, Error, Invalid, KeyReused, NoRoom, Rewound, Unavailable
 from gradwire_workers.backends import Backend
-from gradwire_workers.commands import verbs
+from gradwire_workers.commands import rewind, verbs, versions
 from gradwire_workers.commands.messages import UNCHANGED, Command, Reply
 from gradwire_workers.engine import backups, loader
 from gradwire_workers.engine.cache import Cache
 from gradwire_workers.engine.compute import Compute, SharedLaunchFailed
+from gradwire_workers.engine.past import Past
 from gradwire_workers.engine.resident import Resident
 from gradwire_workers.engine.snapshots import Snapshots
+from gradwire_workers.engine.tidier import Tidier
 from gradwire_workers.engine.turns import Turns
 from gradwire_workers.engine.writer import Call, Writer
 from gradwire_workers.runtime.schema import quoted
-from gradwire_workers.store import journal
+from gradwire_workers.session.state import Session
+from gradwire_workers.store import journal, past
 from gradwire_workers.store.blobs.payload import Payload
 from gradwire_workers.store.blobs.stores import Blobs
 from gradwire_workers.store.journal import HeadMoved, Ticket
@@ -46,15 +49,27 @@ class Engine:
         self._turns = Turns()
         self._compute = Compute(backend, self._turns)
         self._cache = Cache(capacity_bytes, self._turns.busy)
-        self._snapshots = Snapshots(blobs, self._compute, self._cache, self._turns)
+        self._past = Past(blobs, self._compute)
+        self._tidier = Tidier(blobs, self._past)
+        self._snapshots = Snapshots(blobs, self._compute, self._cache, self._turns, self._tidier)
         self._writer = Writer(blobs, self._compute, self._cache, self._snapshots, worker_id)
         self._unswept: list[str] = []
 
     async def submit(
         self, command: Command, payload: Payload | None = None, ticket: Ticket | None = None
     ) -> Reply:
+        try:
+            if command.version is None:
+                return await self._in_turn(Call(command, payload, ticket))
+            return await self._read_past(command)
+        except MemoryError:
+            while self._cache.evict_one():
+                pass
+            raise NoRoom(f"the worker ran out of memory on {self._compute.backend.name}") from None
+
+    async def _in_turn(self, call: Call) -> Reply:
+        command = call.command
         name = command.session
-        call = Call(command, payload, ticket)
         await self._turns.take(name)
         try:
             for _ in range(_MOST_RELOADS):
@@ -68,13 +83,22 @@ class Engine:
                     pass
                 self._cache.drop(name)
             raise Unavailable(f"other workers keep writing to session {quoted(name)}")
-        except MemoryError:
-            while self._cache.evict_one():
-                pass
-            raise NoRoom(f"the worker ran out of memory on {self._compute.backend.name}") from None
         finally:
             self._cache.end_turn(name)
             self._turns.release(name)
+
+    async def _read_past(self, command: Command) -> Reply:
+        """An older version takes no turn, so training goes on meanwhile."""
+        resident = self._cache.get(command.session)
+        if resident and versions.is_current(resident.session, command.version):
+            head = resident.head
+            reply = await self._in_turn(Call(command))
+            if reply.head == head:
+                return reply
+        for _ in range(_MOST_RELOADS):
+            with suppress(HeadMoved):
+                return await self._past.answer(command)
+        raise Unavailable(f"version {quoted(command.version)} keeps moving on while it is being read")
 
     def describe(self) -> dict[str, Any]:
         """What a heartbeat says of this worker."""
@@ -117,6 +141,7 @@ class Engine:
         for name, resident in self._cache.residents.items():
             self._snapshots.request(name, resident)
         await self._snapshots.tasks.close(_CLOSING_S)
+        await self._tidier.tasks.close()
         self._compute.close()
 
     async def _serve(self, call: Call) -> Reply:
@@ -166,7 +191,7 @@ class Engine:
         try:
             await self._run_due_writes(command.session, resident, at)
         except NoRoom:
-            if verbs.writes(command) or command.verb == "wake":
+            if (verbs.writes(command) and not verbs.VERBS[command.verb].frees) or command.verb == "wake":
                 raise
             if resident.dirty:
                 self._cache.drop(command.session)
@@ -179,10 +204,15 @@ class Engine:
     async def _serve_read(self, resident: Resident, call: Call) -> Reply:
         command = call.command
         if command.verb == "backup":
-            return await backups.export(self._link, self._compute, command.session, resident)
+            return await backups.export(self._link, self._compute, self._past, command, resident)
         await journal.confirm(self._link, command.session, resident.head)
         if command.verb == "compact":
             await self._snapshots.take(command.session, resident)
+        if command.verb == "tidy":
+            await self._tidier.tidy(command.session, resident.session, resident.head)
+        if command.verb == "versions":
+            listed = await past.segments(self._link, command.session, resident.session.id)
+            return await self._answer(resident, call, {"bytes": sum(each.size for each in listed.segments)})
         if command.known_head == resident.head:
             return Reply(UNCHANGED, {})
         return await self._answer(resident, call, {})
@@ -195,6 +225,9 @@ class Engine:
             return await self._repeat(resident, call, receipt)
         if command.session_id not in (None, resident.session.id):
             raise Conflict(f"session {quoted(name)} was replaced while this request was on its way")
+        if command.verb == "rewind":
+            version = rewind.target(resident.session, verbs.read_request(command, call.body, resident.arrays))
+            call.past = await self._past.recall(name, resident.session.id, version)
         resends = self._link.resend_count
         try:
             reply = await self._writer.write(resident, call)
@@ -218,6 +251,11 @@ class Engine:
             raise KeyReused("this Idempotency-Key was used with another request; give each write its own")
         if receipt.outcome.get("replaced") and not verbs.VERBS[command.verb].creates:
             raise Conflict(f"this write was applied, and session {quoted(command.session)} was then replaced")
+        if not receipt.outcome.get("replaced") and _was_undone(receipt, resident.session):
+            raise Rewound(
+                "this write was applied, and a rewind has undone it; a new write needs a new key",
+                version=resident.session.version,
+            )
         await journal.confirm(self._link, command.session, resident.head)
         self._compute.counts["repeats"] += 1
         reply = await self._answer(resident, call, {**receipt.outcome, "replayed": True})
@@ -257,15 +295,29 @@ class Engine:
         self._cache.drop(command.session)
         # Only a key that the user chose is remembered, or every deletion would leave something behind.
         key = "" if command.sequence else command.key
-        freed = await journal.delete(self._link, command.session, command.session_id, key, call.ticket)
+        expires = command.fields.get("expires")
+        try:
+            freed = await journal.delete(
+                self._link, command.session, command.session_id, key, call.ticket, expires
+            )
+        except HeadMoved:  # A write has renewed it.
+            return Reply(200, {})
         if freed is None:
             raise verbs.missing(command.session)
         await self._blobs.release(freed, erase=True)
         return Reply(204, {})
 
 
+def _was_undone(receipt: Receipt, session: Session) -> bool:
+    # A rewind abandons the open round, and takes the number of the version that it would have made.
+    version = receipt.joined if receipt.made is None else receipt.made
+    return receipt.joined in session.rewinds or (version is not None and rewind.has_undone(session, version))
+
+
 def _digest(command: Command, payload: Payload | None) -> int:
     """Tells a repeat of a write from another write under the same key."""
     # A fork's source may move on between the request and its repeat.
     checksum = command.origin or (payload and payload.blob.checksum)
-    return xxhash.xxh3_64_intdigest(msgspec.msgpack.encode((command.verb, command.fields, checksum)))
+    return xxhash.xxh3_64_intdigest(
+        msgspec.msgpack.encode((command.verb + command.label, command.fields, checksum))
+    )

@@ -29,7 +29,7 @@ async def load(blobs: Blobs, compute: Compute, cache: Cache, name: str, with_arr
     stored = await journal.load(blobs.link, name)
     if stored is None:
         return None
-    final = await compute.call(len(stored.records) * _DECODING_WEIGHT_BYTES, _metadata, stored)
+    final, _ = await metadata(compute, stored.records)
     receipts = OrderedDict(stored.receipts)
     resident = Resident(final, Arrays(compute.backend), stored.head, stored.position, receipts)
     resident.deadline = stored.deadline
@@ -87,16 +87,23 @@ async def damaged_placeholder(link: Link, compute: Compute, name: str) -> Reside
     return Resident(Session(session_id), Arrays(compute.backend), head)
 
 
-def _metadata(stored: journal.Stored) -> Session:
+async def metadata(compute: Compute, records: Sequence[Record]) -> tuple[Session, dict[int, int]]:
+    """The session that the records make, and how many of them it takes to reach the end of each version."""
+    return await compute.call(len(records) * _DECODING_WEIGHT_BYTES, _metadata, records)
+
+
+def _metadata(records: Sequence[Record]) -> tuple[Session, dict[int, int]]:
     session = Session()
-    for record in stored.records:
+    ends = {}
+    for count, record in enumerate(records, 1):
         session = record.entry.after(session)
-    return session
+        ends[session.version] = count
+    return session, ends
 
 
 def _replay(session: Session, entry: Entry, body: Tensor | None, arrays: Arrays) -> Session:
     session = entry.after(session)
     tensors = {} if body is None else codec.by_field(codec.decode(body)[1], entry.field)
-    pending = apply_effects(session, entry.effects, arrays, Inputs(arrays.backend, tensors))
+    pending = apply_effects(session, entry.effects, arrays, Inputs(arrays.backend, tensors, body))
     arrays.backend.run([update for _, update in pending])
     return session

@@ -19,9 +19,10 @@ _MOST_BYTES_OUTSIDE = 8 << 30
 
 @dataclass(slots=True)
 class LogSize:
-    """The weight of the entries since the last snapshot, and the bytes of their bodies that are in Redis."""
+    """The weight of the entries since the last snapshot, their bodies' bytes, and those that are in Redis."""
 
     cost: int = 0
+    size: int = 0
     in_redis: int = 0
 
     def add(self, blob: Blob | None, footprint: int) -> int:
@@ -29,12 +30,14 @@ class LogSize:
         size = blob.size if blob else 0
         cost = max(min(footprint // 512, _ENTRY_COST_BYTES), _LEAST_ENTRY_COST_BYTES + size)
         self.cost += cost
+        self.size += size
         if blob and blob.store == IN_REDIS:
             self.in_redis += size
         return cost
 
     def subtract(self, trimmed: "LogSize") -> None:
         self.cost -= trimmed.cost
+        self.size -= trimmed.size
         self.in_redis -= trimmed.in_redis
 
 

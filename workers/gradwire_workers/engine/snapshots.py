@@ -4,6 +4,7 @@ import asyncio
 import copy
 import logging
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 
 from gradwire.dtypes import Tensor
@@ -13,14 +14,17 @@ from gradwire_workers.engine.cache import Cache
 from gradwire_workers.engine.compute import Compute
 from gradwire_workers.engine.log_size import LogSize
 from gradwire_workers.engine.resident import Resident
+from gradwire_workers.engine.tidier import Tidier
 from gradwire_workers.engine.turns import Turns
 from gradwire_workers.runtime.tasks import Tasks
+from gradwire_workers.session import kept
 from gradwire_workers.session.entry import Entry, snapshot
 from gradwire_workers.session.state import Session
 from gradwire_workers.store import journal
 from gradwire_workers.store.blobs.base import IN_REDIS
 from gradwire_workers.store.blobs.payload import Payload
 from gradwire_workers.store.blobs.stores import Blobs
+from gradwire_workers.store.records import Segment
 
 _log = logging.getLogger("gradwire.snapshots")
 
@@ -34,6 +38,7 @@ class _Taken:
 
     entry: Entry
     body: Tensor
+    session: Session
     head: str
     position: int
     log: LogSize
@@ -50,7 +55,8 @@ def compact_at(resident: Resident, session: Session, entry_bytes: int, footprint
 
 
 class Snapshots:
-    def __init__(self, blobs: Blobs, compute: Compute, cache: Cache, turns: Turns) -> None:
+    def __init__(self, blobs: Blobs, compute: Compute, cache: Cache, turns: Turns, tidier: Tidier) -> None:
+        self._tidier = tidier
         self._blobs = blobs
         self._compute = compute
         self._cache = cache
@@ -89,7 +95,8 @@ class Snapshots:
         entry, body = await self._compute.call(
             resident.footprint, snapshot, resident.session, resident.arrays
         )
-        taken = _Taken(entry, body, resident.head, resident.position, copy.copy(resident.log), time.time())
+        log = copy.copy(resident.log)
+        taken = _Taken(entry, body, resident.session, resident.head, resident.position, log, time.time())
         resident.installing = self.tasks.start(self._install(name, resident, taken))
 
     async def take_and_wait(self, name: str, resident: Resident) -> None:
@@ -115,9 +122,11 @@ class Snapshots:
     async def _install(self, name: str, resident: Resident, taken: _Taken) -> None:
         payload = Payload(self._blobs, name, taken.body, urgent=False)
         try:
+            await payload.stage()
+            segment = _segment(resident, taken)  # It is decided this late since a label may have moved on.
             try:
                 freed = await journal.install(
-                    self._blobs.link, name, taken.head, taken.position, taken.entry, payload
+                    self._blobs.link, name, taken.head, taken.position, taken.entry, payload, segment
                 )
                 self._compute.counts["snapshots"] += 1
             except journal.HeadMoved:  # The session is gone, or has a later snapshot.
@@ -125,6 +134,9 @@ class Snapshots:
             resident.log.subtract(taken.log)
             resident.logging_since = taken.time if resident.log.cost else 0.0
             await self._blobs.release(freed, erase=False)
+            if segment:
+                with suppress(journal.HeadMoved):
+                    await self._tidier.tidy(name, resident.session, resident.head)
         except Error as error:
             _log.warning(
                 "a snapshot failed, and will be tried again", extra={"session": name, "why": error.detail}
@@ -132,3 +144,12 @@ class Snapshots:
         finally:
             resident.installing = None
             payload.release()
+
+
+def _segment(resident: Resident, taken: _Taken) -> Segment | None:
+    """What the log before a snapshot must become, if a version from before it is kept."""
+    older = [version for version in kept.older(resident.session) if version < taken.session.version]
+    if not older:
+        return None
+    is_federated = taken.session.policy.settings.federation is not None
+    return Segment(older[-1], resident.footprint + taken.log.size, "federated" if is_federated else "log")

@@ -10,6 +10,7 @@ from gradwire.dtypes import Tensor
 from gradwire.errors import NoRoom
 from gradwire_workers.commands import lifecycle
 from gradwire_workers.commands.decision import Decision, Request
+from gradwire_workers.commands.footprint import extra_bytes
 from gradwire_workers.commands.footprint import footprint as footprint_of
 from gradwire_workers.commands.messages import Command, Reply
 from gradwire_workers.commands.verbs import VERBS, answer, decide
@@ -39,6 +40,7 @@ class Call:
     payload: Payload | None = None
     ticket: journal.Ticket | None = None
     digest: int = 0
+    past: tuple[Session, Arrays] | None = None  # the kept version that it asks for
 
     @property
     def body(self) -> Tensor | None:
@@ -77,16 +79,20 @@ class Writer:
             request.arrays = resident.arrays
         footprint = resident.footprint
         resized = _may_change_size(resident.session, session)
+        if session.labels is not resident.session.labels:
+            footprint += extra_bytes(session) - extra_bytes(resident.session)
         if resized:
             footprint = footprint_of(session)
+        if resized or footprint > resident.footprint:
             await self._cache.reserve(name, footprint)
-        await self._require_room(name, resident, footprint, call.payload)
+        if decision.free_states:
+            await self._require_room(name, resident, footprint, decision.free_states, call.payload)
         decided = time.perf_counter()
 
         resident.dirty = True
         inputs = decision.derived or request.inputs
         entry, logged, reply = await self._compute.apply(
-            size + footprint,
+            size if VERBS[call.command.verb].light else size + footprint,
             partial(apply_effects, session, decision.effects, resident.arrays, inputs),
             partial(_entry_and_reply, resident.session, request, decision),
         )
@@ -102,7 +108,11 @@ class Writer:
             write.base = old.head if old else ""
             backups.start_with_rows(write, old, decision)
         try:
-            await self._commit(name, write, session, old)
+            if decision.backed_up_versions:
+                async with backups.staged_versions(self._blobs, name, write, decision):
+                    await self._commit(name, write, session, old)
+            else:
+                await self._commit(name, write, session, old)
         finally:
             if write.payload and write.payload is not call.payload:
                 write.payload.release()
@@ -119,25 +129,26 @@ class Writer:
             return await self._compute.call(
                 size, decide, None, call.command, call.body, Arrays(self._compute.backend)
             )
+        weight = size if VERBS[call.command.verb].light else size + old.footprint
         return await self._compute.call(
-            size + old.footprint, decide, old.session, call.command, call.body, old.arrays
+            weight, decide, old.session, call.command, call.body, old.arrays, call.past
         )
 
     async def _require_room(
-        self, name: str, resident: Resident, footprint: int, payload: Payload | None
+        self, name: str, resident: Resident, footprint: int, states: int, payload: Payload | None
     ) -> None:
         """Without room for a snapshot the log could never shrink, so a write must leave that much."""
         if self._snapshots.must_wait(resident, payload.data.size if payload else 0):
             await self._snapshots.take_and_wait(name, resident)
         entry_bytes = _ENTRY_BYTES + (payload.data.size if payload and payload.store == IN_REDIS else 0)
         in_redis = self._snapshots.are_in_redis(footprint)
-        if await self._blobs.room.lack(name, entry_bytes, footprint, in_redis) is None:
+        if await self._blobs.room.lack(name, entry_bytes, states * footprint, in_redis) is None:
             return
         await self._blobs.drop_spares()
         if resident.log.cost > footprint or resident.installing:
             await self._snapshots.take_and_wait(name, resident)
             await self._blobs.drop_spares()
-        if refusal := await self._blobs.room.lack(name, 0, footprint, in_redis):
+        if refusal := await self._blobs.room.lack(name, 0, states * footprint, in_redis):
             raise refusal
 
     def _payload_to_log(self, resident: Resident, call: Call, logged: Tensor | None) -> Payload | None:
@@ -161,7 +172,17 @@ class Writer:
         fields = {"version": session.version if session.tensors else -1, "step": session.step, "updated": now}
         if decision.deadline is not None or (resident.deadline and not session.participants):
             fields["deadline"] = decision.deadline or 0.0
+        if session.labels_expire != resident.session.labels_expire:
+            fields["labels_expire"] = session.labels_expire
+        ttl_s = session.policy.settings.ttl_s
+        if ttl_s or session.settings != resident.session.settings:
+            fields["expires"] = now + ttl_s if ttl_s else 0
         outcome = {**decision.outcome, "applied_version": session.version}
+        receipt = Receipt(command.sequence, call.digest, now, decision.status, outcome, command.if_exists)
+        if session.id == resident.session.id and session.version != resident.session.version:
+            receipt.made = session.version
+        elif session.participants is not resident.session.participants or session.round.closing:
+            receipt.joined = session.version + 1 if session.participants else None
         return journal.Write(
             base=resident.head,
             head=new_head(),
@@ -169,7 +190,7 @@ class Writer:
             entry=entry,
             fields=fields,
             key=command.key,
-            receipt=Receipt(command.sequence, call.digest, now, decision.status, outcome, command.if_exists),
+            receipt=receipt,
             forget=resident.expired_receipts(now, command.key),
             history=None
             if decision.history is None

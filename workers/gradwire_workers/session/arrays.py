@@ -1,7 +1,7 @@
 """The arrays that a write works on: the session's own, and those that the request brought."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 import numpy as np
 
@@ -15,8 +15,9 @@ Layouts = dict[str, dict[str, tuple[DType, tuple[int, ...]]]]
 # Kernel work that an effect leaves to the caller, so that many sessions can share a launch.
 Pending = list[tuple[str, Update]]
 
-_KEPT_AS_THEY_ARE = ("round", "held", "past", "past_rows")  # fields that only the server writes
+_KEPT_AS_THEY_ARE = ("round", "held", "past", "past_rows", "labels")  # Only the server writes these.
 FIELDS = ("parameters", "state", *_KEPT_AS_THEY_ARE)  # all that a session's arrays may have
+MODEL = ("parameters", "state")  # what a checkpoint or a kept version has
 
 
 def state_name(slot: str, tensor: str) -> str:
@@ -70,8 +71,9 @@ class Arrays:
 class Inputs:
     """A body's tensors by field. Deciding and applying share one upload of them to the device."""
 
-    def __init__(self, backend: Backend, tensors: ByField) -> None:
+    def __init__(self, backend: Backend, tensors: ByField, source: Tensor | None = None) -> None:
         self.backend = backend
+        self.source = source  # the body that they came in
         self.tensors = tensors
         self.altered = False  # if so, the log needs these tensors rather than the body that they came in
         self._uploaded: dict[str, dict[str, Array]] = {}
@@ -84,6 +86,14 @@ class Inputs:
         flat = {codec.tagged(f, name): slot for f, layout in layouts.items() for name, slot in layout.items()}
         body, views = codec.allocate({}, flat)
         inputs = cls(backend, codec.by_field(views, "parameters"))
+        inputs._body = body
+        return inputs
+
+    @classmethod
+    def copied(cls, arrays: Arrays, fields: Iterable[str]) -> "Inputs":
+        """Copies of whole fields of a session's arrays, in one body."""
+        body, views = arrays.export({}, {field: arrays[field] for field in fields})
+        inputs = cls(arrays.backend, codec.by_field(views, "parameters"))
         inputs._body = body
         return inputs
 

@@ -9,7 +9,7 @@ from gradwire.dtypes import Tensor
 from gradwire.errors import NotFinite
 from gradwire_workers.rules import from_key
 from gradwire_workers.runtime.schema import quoted
-from gradwire_workers.session.arrays import Arrays, Inputs, Pending, state_name
+from gradwire_workers.session.arrays import FIELDS, Arrays, Inputs, Pending, state_name
 from gradwire_workers.session.effects.federated import KeepPulls
 from gradwire_workers.session.effects.step import Assign, Effect, Step
 from gradwire_workers.session.state import Session
@@ -24,7 +24,7 @@ class Entry(msgspec.Struct, omit_defaults=True):
     """
 
     changes: dict[str, Any] = {}
-    merges: dict[str, dict[str, Any]] = {}
+    merges: dict[str, dict[Any, Any]] = {}
     effects: list[Effect] = []
     field: str = "parameters"
 
@@ -64,10 +64,10 @@ def require_finite(pending: Pending, finite: Sequence[bool]) -> None:
         )
 
 
-def snapshot(session: Session, arrays: Arrays) -> tuple[Entry, Tensor]:
+def snapshot(session: Session, arrays: Arrays, only: Sequence[str] = FIELDS) -> tuple[Entry, Tensor]:
     """The entry and body that make this session out of nothing."""
-    entry = Entry.between(Session(), session, [Assign(field) for field in arrays])
-    return entry, arrays.export({}, {field: arrays[field] for field in arrays})[0]
+    chosen = {field: arrays[field] for field in arrays if field in only}
+    return Entry.between(Session(), session, [*map(Assign, chosen)]), arrays.export({}, chosen)[0]
 
 
 def reproducible(effects: Sequence[Effect]) -> bool:

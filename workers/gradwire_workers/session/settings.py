@@ -10,6 +10,8 @@ from gradwire_workers.runtime.schema import Count, Model, NonNegative, Positive
 Pattern = Annotated[str, Field(min_length=1, max_length=4096)]
 FloatName = Literal["float64", "float32", "float16", "bfloat16"]
 
+MOST_KEPT = 10_000
+
 # BatchNorm's statistics, as torch, Keras and Flax name them.
 BATCH_NORM_BUFFERS = [
     *("*running_mean", "*running_var", "*num_batches_tracked"),
@@ -47,6 +49,13 @@ class Noise(Model):
     seed: Count = 0
 
 
+class Keep(Model):
+    """Versions that stay readable, beside those with a label."""
+
+    last: int = Field(0, ge=0, le=MOST_KEPT, description="This many versions before the current one.")
+    every: Annotated[Count, Field(ge=1)] | None = Field(None, description="Each multiple of this.")
+
+
 class Changes(Model):
     """The settings that can change in a running session. `null` turns one off."""
 
@@ -66,6 +75,14 @@ class Changes(Model):
     max_staleness: Count = Field(0, description="How many versions a step's `base_version` may be behind.")
     staleness_exponent: Annotated[float, Field(ge=0, le=16)] = Field(
         0, description="A step that is s versions stale has its rate multiplied by (1 + s)^-exponent."
+    )
+    lr_scale: NonNegative = Field(1, description="Multiplies every rate last of all, even a step's own.")
+    script_owns_lr: bool = Field(
+        False, description="Tells tools to change `lr_scale`, and not the rate itself."
+    )
+    keep: Keep | None = None
+    ttl_s: Annotated[float, Field(gt=0, le=1e10)] | None = Field(
+        None, description="The session is deleted this long after its last write."
     )
 
 

@@ -62,6 +62,21 @@ class Abandoned(msgspec.Struct, frozen=True):
     participants: list[str]
 
 
+class Label(msgspec.Struct, frozen=True):
+    version: int
+    created: float
+    expires: float | None
+    extra_bytes: int  # The size of its array in the `labels` field, or 0 if it has none.
+
+
+class Keeping(msgspec.Struct, frozen=True):
+    """How far back the `keep` setting reaches. It cannot keep what had gone when it was set."""
+
+    last_from: int = 0
+    every_from: int = 0
+    earlier: list[tuple[int, int, int]] = []  # Ranges of older multiples, which an earlier setting had kept.
+
+
 class Session(msgspec.Struct, frozen=True):
     """The names of these fields are part of the stored format."""
 
@@ -85,6 +100,13 @@ class Session(msgspec.Struct, frozen=True):
     abandoned: Abandoned | None = None  # the latest
     spent: dict[str, int] = {}  # rounds, by noise multiplier
     replies: dict[str, tuple[int, str]] = {}  # the version and client of each held elastic reply, by slot
+    labels: dict[str, Label] = {}
+    labels_expire: float = 0.0  # when the first of them does, or 0
+    keeping: Keeping = Keeping()
+    rewinds: dict[
+        int, int
+    ] = {}  # the version that each rewind made, oldest first, and the one that it copied
+    script_lr: float | None = None  # the last step's rate before `lr_scale`, if a script chose it
 
     @property
     def policy(self) -> Policy:

@@ -16,7 +16,6 @@ from gradwire_workers.redis.link import Link
 from gradwire_workers.runtime.schema import quoted
 
 _SCAN = 2000
-_PATROLLED_AT_ONCE = 500
 ABANDONED_S = 300  # an entry this old, with no session, is from a creation that will never commit
 
 
@@ -37,37 +36,6 @@ async def remove(link: Link, name: str, session_id: str) -> None:
     await link.send(keys.FLEET, (b"ZREM", keys.SESSIONS, f"{name}\0{session_id}"))
 
 
-class Patrol:
-    """Goes round and round the list of sessions. It removes the entries that a crash left with no session."""
-
-    def __init__(self, link: Link) -> None:
-        self._link = link
-        self._start = b"-"
-
-    async def next_due(self) -> list[str]:
-        """Looks at the next few sessions, and returns those that are due to be compacted."""
-        call = (b"ZRANGEBYLEX", keys.SESSIONS, self._start, b"+", b"LIMIT", 0, _PATROLLED_AT_ONCE)
-        (members,) = await self._link.send(keys.FLEET, call)
-        self._start = b"(" + members[-1] if len(members) == _PATROLLED_AT_ONCE else b"-"
-        entries = [member.decode().split("\0") for member in members]
-        due = await asyncio.gather(*(self._is_due(*entry) for entry in entries))
-        return [name for (name, _), is_due in zip(entries, due, strict=True) if is_due]
-
-    async def _is_due(self, name: str, session_id: str) -> bool:
-        prefix = keys.session(name)
-        try:
-            call = (b"HMGET", prefix + keys.HEAD, b"id", b"compact_at", b"position", b"trimmed")
-            ((current, compact_at, position, trimmed),) = await self._link.send(prefix, call)
-            if current != session_id.encode():
-                await _describe(self._link, name, session_id)
-                return False
-            if compact_at is None:  # Format 1 did not record it.
-                return int(position) > max(1, int(trimmed))
-            return 0 < float(compact_at) <= time.time()
-        except (Damaged, TypeError, ValueError):
-            return False
-
-
 async def page(link: Link, after: str, search: str, limit: int) -> tuple[list[dict[str, Any]], str | None]:
     """Up to `limit` sessions whose names follow `after` and hold `search`, and the next page's cursor."""
     found: list[dict[str, Any]] = []
@@ -82,14 +50,13 @@ async def page(link: Link, after: str, search: str, limit: int) -> tuple[list[di
             return found, None
         matching = [m for m in members if wanted in m.partition(b"\0")[0].decode().casefold()]
         taken = matching[: limit + 1 - len(found)]
-        found += filter(
-            None, await asyncio.gather(*(_describe(link, *m.decode().split("\0")) for m in taken))
-        )
+        found += filter(None, await asyncio.gather(*(describe(link, *m.decode().split("\0")) for m in taken)))
         start = b"(" + (taken if len(taken) < len(matching) else members)[-1]
     return found[:limit], found[limit - 1]["name"]
 
 
-async def _describe(link: Link, name: str, session_id: str) -> dict[str, Any] | None:
+async def describe(link: Link, name: str, session_id: str) -> dict[str, Any] | None:
+    """A session as the list shows it. An old entry that has no session is removed."""
     prefix = keys.session(name)
     call = (b"HMGET", prefix + keys.HEAD, b"id", b"summary", b"version", b"step", b"updated")
     try:

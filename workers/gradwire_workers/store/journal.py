@@ -1,5 +1,6 @@
 """Reads and writes one session's snapshot and log."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -17,7 +18,7 @@ from gradwire_workers.store import index, session_scripts
 from gradwire_workers.store.blobs.base import IN_REDIS, Blob, Unreadable
 from gradwire_workers.store.blobs.payload import Payload
 from gradwire_workers.store.blobs.redis import chunk_count
-from gradwire_workers.store.records import HEAD_LENGTH, Receipt, Record, decode_receipt, encode
+from gradwire_workers.store.records import HEAD_LENGTH, Receipt, Record, Segment, decode_receipt, encode
 from gradwire_workers.store.rows import Rows
 
 RECEIPT_S = 15 * 60
@@ -76,6 +77,7 @@ class Write:
     ticket: Ticket | None = None
     rows: Rows | None = None  # What a new session starts with: from a backup, or the one that it replaces.
     restores: bool = False  # It is from a backup, so the replaced session's revocations stay.
+    past: Sequence[tuple[Segment, Record]] = ()  # A backup's kept versions. Their bodies are staged.
 
 
 def damaged(name: str, what: object) -> Damaged:
@@ -164,30 +166,35 @@ async def commit(link: Link, name: str, write: Write) -> list[str]:
     if write.restores:
         header["restores"] = True
     rows = write.rows.flat() if write.rows else []
+    if write.past:
+        header["past"] = [segment_header(segment, snapshot.blob) for segment, snapshot in write.past]
+        rows += [snapshot.dump(segment.id) for segment, snapshot in write.past]
     call = session_scripts.COMMIT(
         prefix, encode(header), record, encode(write.receipt), encode(write.history), *rows
     )
-    return await _run_script(link, prefix, call, payload)
+    return await run_script(link, prefix, call, payload)
 
 
 async def install(
-    link: Link, name: str, head: str, position: int, entry: Entry, payload: Payload
+    link: Link, name: str, head: str, position: int, entry: Entry, payload: Payload, segment: Segment | None
 ) -> list[str]:
-    """Makes a snapshot taken at `head` the session's, and frees the log up to there."""
+    """Makes a snapshot taken at `head` the session's, and frees the log up to there.
+
+    That log becomes `segment` instead, unless an earlier one has the version that it is for.
+    """
     prefix = keys.session(name)
     record = Record(entry, await payload.stage()).dump(head)
-    return await _run_script(
-        link,
-        prefix,
-        session_scripts.INSTALL(prefix, encode(_header(head, position, payload)), record),
-        payload,
-    )
+    header = _header(head, position, payload) | (segment_header(segment, None) if segment else {})
+    return await run_script(link, prefix, session_scripts.INSTALL(prefix, encode(header), record), payload)
 
 
 async def delete(
-    link: Link, name: str, session_id: str | None, key: str, ticket: Ticket | None
+    link: Link, name: str, session_id: str | None, key: str, ticket: Ticket | None, expires: str | None
 ) -> list[str] | None:
-    """None if there is no such session, and `key` has not deleted one before. It reads no state."""
+    """None if there is no such session, and `key` has not deleted one before. It reads no state.
+
+    With `expires`, it raises `HeadMoved` unless the session is still to expire at that time.
+    """
     prefix = keys.session(name)
     (found, deadline), deleted_id = await link.send_durably(
         prefix, (b"HMGET", prefix + keys.HEAD, b"id", b"deadline"), (b"GET", prefix + keys.DELETED + key)
@@ -201,29 +208,34 @@ async def delete(
     header = _header("", 0, None, ticket) | {"id": found.decode(), "remember_s": RECEIPT_S}
     if key:
         header["key"] = key
-    freed = await _run_script(link, prefix, session_scripts.DELETE(prefix, encode(header)), None)
+    if expires:
+        header["expires"] = expires
+    freed = await run_script(link, prefix, session_scripts.DELETE(prefix, encode(header)), None)
     await index.remove(link, name, found.decode())
     await index.remove_deadline(link, name, float(deadline or 0))
     return freed
 
 
-def chunks_of(blob: Blob) -> int:
-    return chunk_count(blob.size) if blob.store == IN_REDIS else 0
+def segment_header(segment: Segment, body: Blob | None) -> dict[str, Any]:
+    return {"segment": segment.member(), "last": segment.last, **_blob_header(body)}
+
+
+def _blob_header(blob: Blob | None) -> dict[str, Any]:
+    if blob is None or blob.inline is not None:
+        return {}
+    return {"blob": blob.id, "chunks": chunk_count(blob.size) if blob.store == IN_REDIS else 0}
 
 
 def _header(
     head: str, position: int, payload: Payload | None, ticket: Ticket | None = None
 ) -> dict[str, Any]:
-    header: dict[str, Any] = {"head": head, "position": position}
-    if payload and payload.blob.inline is None:
-        header["blob"] = payload.blob.id
-        header["chunks"] = chunks_of(payload.blob)
+    header = {"head": head, "position": position, **_blob_header(payload.blob if payload else None)}
     if ticket:
         header["ticket"], header["attempt"] = ticket
     return header
 
 
-async def _run_script(link: Link, prefix: str, call: Call, payload: Payload | None) -> list[str]:
+async def run_script(link: Link, prefix: str, call: Call, payload: Payload | None) -> list[str]:
     last_chunk = await payload.finish() if payload else []
     if last_chunk:
         # In a transaction, so that Redis writes both to its file at once and syncs once.

@@ -1,7 +1,8 @@
 """The values that a session keeps in Redis, and their encoding."""
 
 import secrets
-from typing import Any
+import time
+from typing import Any, Literal
 
 import msgspec
 import xxhash
@@ -31,6 +32,8 @@ class Receipt(msgspec.Struct, array_like=True, gc=False):
     status: int
     outcome: dict[str, Any]
     if_exists: str | None = None  # Format 1 did not record it.
+    made: int | None = None  # The version that it made, which a rewind may undo.
+    joined: int | None = None  # The version that the round which it joined or closed is to make.
 
 
 class Record(msgspec.Struct, array_like=True):
@@ -49,6 +52,25 @@ class Record(msgspec.Struct, array_like=True):
         if xxhash.xxh3_64_digest(packed) != stored[HEAD_LENGTH : HEAD_LENGTH + 8]:
             raise Unreadable("a log record fails its checksum")
         return _decode_record(packed)
+
+
+class Segment(msgspec.Struct, frozen=True):
+    """Records that have left the log, and make the kept versions after the segment before, up to `last`."""
+
+    last: int
+    size: int
+    # "single" is a snapshot of just one version. "federated" is a log that holds clients' own updates.
+    kind: Literal["single", "log", "federated"]
+    id: str = msgspec.field(default_factory=new_head)
+    created: float = msgspec.field(default_factory=time.time)
+
+    def member(self) -> str:
+        """As PAST lists it. Scripts read the id from its start."""
+        return f"{self.id} {msgspec.json.encode(self).decode()}"
+
+    @staticmethod
+    def of_member(member: bytes) -> "Segment":
+        return msgspec.json.decode(member.partition(b" ")[2], type=Segment)
 
 
 _decode_record = msgspec.msgpack.Decoder(Record).decode

@@ -25,30 +25,44 @@ local function drop_blob(member)
     ok[#ok + 1] = id
   end
 end
-local function drop_blobs(position)
-  for _, member in ipairs(redis.call('ZRANGEBYSCORE', BLOBS, '-inf', position)) do drop_blob(member) end
-  redis.call('ZREMRANGEBYSCORE', BLOBS, '-inf', position)
+local function drop_blobs(key, position)
+  for _, member in ipairs(redis.call('ZRANGEBYSCORE', key, '-inf', position)) do drop_blob(member) end
+  redis.call('ZREMRANGEBYSCORE', key, '-inf', position)
+end
+local function records_of(segment) return SEGMENT .. string.match(segment, '^%x+') end
+local function blobs_of(segment) return records_of(segment) .. ':blobs' end
+local function drop_segment(segment)
+  drop_blobs(blobs_of(segment), '+inf')
+  redis.call('DEL', records_of(segment))
+  redis.call('ZREM', PAST, segment)
 end
 local function drop_session()
-  drop_blobs('+inf')
+  drop_blobs(BLOBS, '+inf')
+  for _, segment in ipairs(redis.call('ZRANGE', PAST, 0, -1)) do drop_segment(segment) end
   if redis.call('EXISTS', HEAD, LOG, RECEIPTS, HISTORY, TOKENS) > 0 then
     redis.call('UNLINK', HEAD, LOG, RECEIPTS, HISTORY, TOKENS)
   end
   if not w.restores then redis.call('DEL', REVOKED) end
 end
-local function is_staged()
-  if not w.blob then return true end
-  if w.chunks == 0 then return not may_be_swept(w.blob) end
-  for i = 0, w.chunks - 1 do
-    if redis.call('TTL', CHUNK .. w.blob .. ':' .. i) < 0 then return false end
+local function is_staged(body)
+  if not body.blob then return true end
+  if body.chunks == 0 then return not may_be_swept(body.blob) end
+  for i = 0, body.chunks - 1 do
+    if redis.call('TTL', CHUNK .. body.blob .. ':' .. i) < 0 then return false end
   end
   return true
 end
-local function adopt()
-  if not w.blob then return end
-  for i = 0, w.chunks - 1 do redis.call('PERSIST', CHUNK .. w.blob .. ':' .. i) end
-  if w.chunks == 0 then enter_in_ledger(w.blob) end
-  redis.call('ZADD', BLOBS, w.position, w.blob .. ':' .. w.chunks)
+local function adopt(body, key, position)
+  if not body.blob then return end
+  for i = 0, body.chunks - 1 do redis.call('PERSIST', CHUNK .. body.blob .. ':' .. i) end
+  if body.chunks == 0 then enter_in_ledger(body.blob) end
+  redis.call('ZADD', key, position, body.blob .. ':' .. body.chunks)
+end
+local function add_segment(new, record)
+  redis.call('RPUSH', records_of(new.segment), record)
+  adopt(new, blobs_of(new.segment), 0)
+  redis.call('ZADD', PAST, new.last, new.segment)
+  redis.call('HSET', HEAD, 'tidied', '')
 end
 local function is_withdrawn()
   return w.ticket and redis.call('GET', TICKET .. w.ticket) ~= w.attempt
@@ -57,7 +71,7 @@ end
 )
 
 # ARGV after the header: the record, the receipt and the history record. For a new session, the rows that
-# it starts with follow: see `Rows.flat`.
+# it starts with follow: see `Rows.flat`. Last comes a record for each segment in the header's `past`.
 COMMIT = Script(
     _SHARED
     + f"""
@@ -65,15 +79,19 @@ local head = redis.call('HGET', HEAD, 'head') or ''
 if head == w.head then return ok end
 if head ~= w.base then return {{'moved'}} end
 if is_withdrawn() then return {{'withdrawn'}} end
-if not is_staged() then return {{'unstaged'}} end
+if not is_staged(w) then return {{'unstaged'}} end
+for _, new in ipairs(w.past or {{}}) do
+  if not is_staged(new) then return {{'unstaged'}} end
+end
 if w.position == 1 then drop_session() end
 -- These fail on a key of the wrong type, which must happen before the first write.
 redis.call('HLEN', RECEIPTS)
 redis.call('ZCARD', HISTORY)
 if w.blob then redis.call('ZCARD', BLOBS) end
 redis.call('RPUSH', LOG, ARGV[2])
-adopt()
+adopt(w, BLOBS, w.position)
 redis.call('HSET', HEAD, 'head', w.head, 'position', w.position, unpack(w.fields))
+for i, new in ipairs(w.past or {{}}) do add_segment(new, ARGV[#ARGV - #w.past + i]) end
 if ARGV[5] then
   local at = 5
   local function each_row(write)
@@ -100,7 +118,8 @@ return ok
 """
 )
 
-# ARGV after the header: the snapshot's record. It frees more than it takes, so a full Redis allows it.
+# ARGV after the header: the snapshot's record. Its body is staged already, so a full Redis allows this.
+# If the records that it replaces hold a kept version, they become a segment.
 INSTALL = Script(
     _SHARED
     + f"""
@@ -109,9 +128,20 @@ if trimmed == w.position and redis.call('HGET', HEAD, 'snapshot') == ARGV[2] the
 if not trimmed or w.position <= trimmed then return {{'moved'}} end
 local record = redis.call('LINDEX', LOG, w.position - trimmed - 1)
 if not record or string.sub(record, 1, {HEAD_LENGTH}) ~= w.head then return {{'moved'}} end
-if not is_staged() then return {{'unstaged'}} end
-drop_blobs(w.position)
-adopt()
+if not is_staged(w) then return {{'unstaged'}} end
+if w.segment and redis.call('ZCOUNT', PAST, w.last, '+inf') == 0 then
+  local records = records_of(w.segment)
+  if trimmed > 0 then redis.call('RPUSH', records, redis.call('HGET', HEAD, 'snapshot')) end
+  for _, entry in ipairs(redis.call('LRANGE', LOG, 0, w.position - trimmed - 1)) do
+    redis.call('RPUSH', records, entry)
+  end
+  redis.call('ZRANGESTORE', blobs_of(w.segment), BLOBS, '-inf', w.position, 'BYSCORE')
+  redis.call('ZREMRANGEBYSCORE', BLOBS, '-inf', w.position)
+  redis.call('ZADD', PAST, w.last, w.segment)
+  redis.call('HSET', HEAD, 'tidied', '')
+end
+drop_blobs(BLOBS, w.position)
+adopt(w, BLOBS, w.position)
 redis.call('LTRIM', LOG, w.position - trimmed, -1)
 redis.call('HSET', HEAD, 'snapshot', ARGV[2], 'trimmed', w.position, 'format', {FORMAT})
 if redis.call('HGET', HEAD, 'head') == w.head then redis.call('HSET', HEAD, 'compact_at', 0) end
@@ -120,10 +150,46 @@ return ok
     when_full=True,
 )
 
+# Takes one version out of the segment `old`, or drops that segment, or both. ARGV[2] is the version's record.
+SPLIT = Script(
+    _SHARED
+    + """
+if not redis.call('ZSCORE', PAST, w.old) then return {'moved'} end
+if w.new then
+  for _, segment in ipairs(redis.call('ZRANGEBYSCORE', PAST, w.new.last, w.new.last)) do
+    if segment ~= w.old then return {'moved'} end
+  end
+  if not is_staged(w.new) then return {'unstaged'} end
+  add_segment(w.new, ARGV[2])
+end
+if w.drop then drop_segment(w.old) end
+return ok
+""",
+    when_full=True,
+)
+
+# Spares the session the patrol's visits until its next write, unless a snapshot has come meanwhile.
+TIDIED = Script(
+    _SHARED
+    + """
+local head = redis.call('HMGET', HEAD, 'id', 'trimmed')
+if head[1] ~= w.id or tonumber(head[2]) ~= w.trimmed then return ok end
+if redis.call('EXISTS', PAST) == 0 then
+  redis.call('HDEL', HEAD, 'tidied')
+else
+  redis.call('HSET', HEAD, 'tidied', w.head)
+end
+return ok
+""",
+    when_full=True,
+)
+
+# With `expires`, only if no write has renewed the session.
 DELETE = Script(
     _SHARED
     + """
 if redis.call('HGET', HEAD, 'id') ~= w.id then return ok end
+if w.expires and redis.call('HGET', HEAD, 'expires') ~= w.expires then return {'moved'} end
 if is_withdrawn() then return {'withdrawn'} end
 drop_session()
 if w.key then redis.call('SET', DELETED .. w.key, w.id, 'EX', w.remember_s) end

@@ -8,10 +8,11 @@ from typing import Annotated, Any, NoReturn
 import typer
 
 from gradwire import errors
-from gradwire.cli import backups, changing, looking, output, tokens
+from gradwire.cli import backups, changing, looking, output, tokens, versions
 
 _STATUSES: dict[type[errors.Error], int] = {
     errors.NotFound: 3,
+    errors.Gone: 3,
     errors.Conflict: 4,
     errors.Unauthorized: 5,
     errors.Forbidden: 5,
@@ -23,6 +24,7 @@ _PANELS: dict[str, dict[str, Any]] = {
         "ls": looking.ls,
         "show": looking.show,
         "history": looking.history,
+        "versions": versions.versions,
         "workers": looking.workers,
         "storage": looking.storage,
     },
@@ -30,6 +32,9 @@ _PANELS: dict[str, dict[str, Any]] = {
         "create": changing.create,
         "set": changing.configure,
         "fork": changing.fork,
+        "keep": versions.keep,
+        "forget": versions.forget,
+        "rewind": versions.rewind,
         "rm": changing.remove,
         "export": changing.export,
         "import": changing.restore,

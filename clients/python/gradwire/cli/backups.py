@@ -11,7 +11,7 @@ import typer
 import gradwire
 from gradwire.cli import output
 from gradwire.cli.options import IfExists, Url, WhenTaken
-from gradwire.errors import AlreadyExists, Damaged, Invalid, NotFound
+from gradwire.errors import AlreadyExists, Damaged, Error, Invalid, NotFound, TooLarge
 
 _MANIFEST = "manifest.json"
 
@@ -33,13 +33,16 @@ class _Manifest(msgspec.Struct):
 def backup(
     folder: Annotated[Path, typer.Argument(help="A new or empty folder.", show_default=False)],
     names: Names = None,
+    labelled_only: Annotated[
+        bool, typer.Option("--labelled-only", help="Leave out the kept versions that have no label.")
+    ] = False,
     url: Url = None,
 ) -> None:
-    """Save every session, with its history, tokens and open round, while it trains."""
+    """Save every session, with its history, tokens, kept versions and open round, while it trains."""
     if folder.exists() and any(folder.iterdir()):
         raise AlreadyExists(f"{folder} is not empty; give each backup a folder of its own")
     saved: list[_Saved] = []
-    damaged = []
+    left_out = []
     with gradwire.Client(url) as client:
         chosen = list(dict.fromkeys(names or (session["name"] for session in client.sessions())))
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -47,17 +50,17 @@ def backup(
             path = folder / f"{number}.safetensors"
             try:
                 with output.transfer(name) as progress:
-                    client.session(name).backup(path, progress=progress)
+                    client.session(name).backup(path, labelled_only=labelled_only, progress=progress)
                 saved.append(_Saved(name, path.name, _sha256(path)))
             except NotFound:
                 if names:  # Otherwise it was listed, and has been deleted since.
                     raise
-            except Damaged:
-                damaged.append(name)  # It must not cost the others their backup.
+            except (Damaged, TooLarge) as error:  # It must not cost the others their backup.
+                left_out.append(f"{name!r}: {error.detail}")
     _write_durably(folder / _MANIFEST, msgspec.json.format(msgspec.json.encode(_Manifest(saved))))
     output.say(f"saved {len(saved)} session(s) in {folder}")
-    if damaged:
-        raise Damaged(f"these sessions are damaged on the server, and were left out: {damaged}")
+    if left_out:
+        raise Error(f"these sessions were left out. {'. '.join(left_out)}")
 
 
 def restore(

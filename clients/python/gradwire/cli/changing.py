@@ -1,24 +1,28 @@
 """The commands that make, change, copy and delete sessions."""
 
 import asyncio
+import fnmatch
+import re
 import sys
+from contextlib import suppress
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 import gradwire
 from gradwire.cli import output, settings
-from gradwire.cli.options import AsJson, Assignments, IfExists, Name, Url, WhenTaken
-from gradwire.errors import AlreadyExists, Invalid
+from gradwire.cli.options import AsJson, Assignments, AtVersion, IfExists, Name, Url, WhenTaken
+from gradwire.errors import AlreadyExists, Conflict, Invalid, NotFound
 
 
 def _report(session: "gradwire.Session", as_json: bool) -> None:
     status = session.status()
     if as_json:
         return output.as_json(status)
+    lr = status["settings"]["optimizer"]["lr"] if status["script_lr"] is None else status["script_lr"]
     return output.say(
-        f"{session.name}: {status['optimizer']} at lr {output.shown(status['settings']['optimizer']['lr'])}, "
+        f"{session.name}: {status['optimizer']} at lr {output.shown(lr * status['settings']['lr_scale'])}, "
         f"{status['parameter_count']:,} parameters, version {status['version']:,}"
     )
 
@@ -58,14 +62,32 @@ def configure(name: Name, assignments: Assignments = None, as_json: AsJson = Fal
         raise typer.BadParameter("give at least one SETTING=VALUE, such as lr=0.01.")
     with gradwire.Client(url) as client:
         session = client.session(name)
-        session.configure(**settings.assigned(assignments, {}, session.status()["settings"]))
+        status = session.status()
+        changes = settings.assigned(assignments, {}, status["settings"])
+        if status["script_lr"] is not None and "lr" in changes.get("optimizer", ()):
+            changes = _as_scale(changes, status["script_lr"])
+        session.configure(**changes)
         _report(session, as_json)
+
+
+def _as_scale(changes: dict[str, Any], script_lr: float) -> dict[str, Any]:
+    """The script would overrule a new rate, so its own rates are scaled instead."""
+    optimizer = dict(changes["optimizer"])
+    lr = optimizer.pop("lr")
+    if isinstance(lr, bool) or not isinstance(lr, int | float) or lr < 0 or "lr_scale" in changes:
+        raise Invalid("give either lr or lr_scale, as a number that is not negative")
+    if not script_lr:
+        raise Conflict("a script sets this session's rate, and its last was 0; set lr_scale instead")
+    scale = lr / script_lr
+    output.note(f"a script sets this session's rate, last to {script_lr:g}, so lr_scale becomes {scale:g}")
+    return changes | {"optimizer": optimizer, "lr_scale": scale}
 
 
 def fork(
     name: Name,
     new_name: Annotated[str, typer.Argument(help="The session to make.", show_default=False)],
     assignments: Assignments = None,
+    version: AtVersion = None,
     if_exists: IfExists = WhenTaken.error,
     as_json: AsJson = False,
     url: Url = None,
@@ -74,31 +96,45 @@ def fork(
     with gradwire.Client(url) as client:
         source = client.session(name)
         changes = settings.assigned(assignments, {}, source.status()["settings"])
-        _report(source.fork(new_name, if_exists=if_exists.value, **changes), as_json)
+        _report(source.fork(new_name, version=version, if_exists=if_exists.value, **changes), as_json)
 
 
 def remove(
-    names: Annotated[list[str], typer.Argument(help="The sessions.", show_default=False)],
+    names: Annotated[
+        list[str], typer.Argument(help="Names, or patterns such as 'sweep-*'.", show_default=False)
+    ],
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")] = False,
     url: Url = None,
 ) -> None:
     """Delete sessions, with their history and tokens."""
     with gradwire.Client(url) as client:
-        sessions = [client.session(name) for name in dict.fromkeys(names)]
         # All are looked up first, so that a mistyped name deletes nothing.
-        listed = ", ".join(f"{s.name!r} (version {s.status()['version']:,})" for s in sessions)
+        versions = {name: version for given in names for name, version in _matching(client, given).items()}
+        listed = ", ".join(f"{name!r} (version {version:,})" for name, version in versions.items())
         if not yes:
             if not sys.stdin.isatty():
                 raise typer.BadParameter("there is no terminal to confirm on; pass --yes.")
             typer.confirm(f"Delete {listed} for good?", abort=True, err=True)
-        for session in sessions:
-            session.delete()
-            output.say(f"deleted {session.name}")
+        for name in versions:
+            with suppress(NotFound):  # It has expired, or been deleted, since.
+                client.session(name).delete()
+            output.say(f"deleted {name}")
+
+
+def _matching(client: "gradwire.Client", given: str) -> dict[str, int]:
+    """The version of each session that a name or a pattern stands for. A session's name is no pattern."""
+    start = re.split(r"[*?\[]", given)[0]
+    listed = {session["name"]: session["version"] for session in client.sessions(search=start or None)}
+    names = [given] if given in listed else [name for name in listed if fnmatch.fnmatchcase(name, given)]
+    if not names:
+        raise NotFound(f"there is no session {given!r}")
+    return {name: listed[name] for name in names}
 
 
 def export(
     name: Name,
     file: Annotated[Path, typer.Argument(help="The safetensors file to write.", show_default=False)],
+    version: AtVersion = None,
     force: Annotated[bool, typer.Option("--force", "-f", help="Overwrite the file.")] = False,
     url: Url = None,
 ) -> None:
@@ -110,7 +146,7 @@ def export(
     if file.exists() and not force:
         raise AlreadyExists(f"{file} exists; pass --force to overwrite it")
     with gradwire.Client(url) as client, output.transfer(name) as progress:
-        client.session(name).save(file, progress=progress)
+        client.session(name).save(file, version=version, progress=progress)
     output.say(f"wrote {file} ({output.size(file.stat().st_size)})")
 
 

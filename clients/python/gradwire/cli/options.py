@@ -18,6 +18,9 @@ Url = Annotated[
     typer.Option("--url", envvar="GRADWIRE_URL", help="The server. Default: http://127.0.0.1:8750."),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
+AtVersion = Annotated[
+    str | None, typer.Option(help="A kept version, or its label. Default: the current one.")
+]
 IfExists = Annotated[WhenTaken, typer.Option(help="What to do when the new name is taken.")]
 Assignments = Annotated[
     list[str] | None,

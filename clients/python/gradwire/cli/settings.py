@@ -14,7 +14,7 @@ from gradwire.errors import Invalid
 _NAMED = ("optimizer", "schedule", "federation.aggregator")
 _MERGED = ("optimizer", "federation")  # the server replaces any other setting whole
 # The SDK would take these for its own keywords.
-_NOT_SETTINGS = ("name", "key", "if_exists", "progress")
+_NOT_SETTINGS = ("name", "key", "if_exists", "progress", "version")
 _DECIMAL = re.compile(r"[+-]?(\d+\.\d*|\.\d+|\d+)(e[+-]?\d+)?", re.IGNORECASE | re.ASCII)
 _WORDS = {"true": True, "false": False, "null": None, "none": None}
 

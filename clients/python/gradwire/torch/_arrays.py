@@ -9,6 +9,8 @@ from gradwire.dtypes import FLOATS, Tensor
 from gradwire.errors import Invalid
 
 _BF16 = FLOATS["BF16"]
+_SMALL_BYTES = 1 << 14
+_BLOCK = 1 << 18
 
 
 def to_array(tensor: torch.Tensor) -> Tensor:
@@ -40,3 +42,17 @@ def shape_of(tensor: torch.Tensor) -> tuple[int, ...]:
 
 def checksum(array: Tensor) -> int:
     return zlib.crc32(np.ravel(array).view(np.uint8).data)
+
+
+def is_same(array: Tensor, other: Tensor) -> bool:
+    """Whether they have the same shape, dtype and bits."""
+    if array.shape != other.shape or array.dtype != other.dtype:
+        return False
+    if array.nbytes <= _SMALL_BYTES:
+        return array.tobytes() == other.tobytes()
+    # As integers, since NumPy is slow on 16-bit floats; in blocks, to keep the temporary in the cache.
+    bits = f"u{array.itemsize}"
+    array = array.view(bits)
+    other = other.view(bits)
+    rows = max(1, _BLOCK * len(array) // array.size)
+    return all((array[i : i + rows] == other[i : i + rows]).all() for i in range(0, len(array), rows))

@@ -20,6 +20,13 @@ T = TypeVar("T")
 class Alone:
     """A process that has its session to itself."""
 
+    count = 1
+    own = 0  # This process's place among the ranks.
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, in order."""
+        return [value]
+
     def on_leader(self, act: Callable[[], T]) -> T:
         """Runs `act` on one rank, and gives every rank its result or its error."""
         return act()
@@ -42,17 +49,18 @@ def _digest(arrays: Mapping[str, Tensor]) -> dict[str, int]:
 class Ranks(Alone):
     def __init__(self, group: dist.ProcessGroup) -> None:
         self._group = group
-        self._leads = dist.get_rank(group) == 0
+        self.count = dist.get_world_size(group)
+        self.own = dist.get_rank(group)
 
-    def _gather(self, value: T) -> list[T]:
-        values = [value] * dist.get_world_size(self._group)
+    def gather(self, value: T) -> list[T]:
+        values = [value] * self.count
         dist.all_gather_object(values, value, self._group)
         return values
 
     def on_leader(self, act: Callable[[], T]) -> T:
         outcome: list[Any] = [None]
         try:
-            if self._leads:
+            if self.own == 0:
                 outcome = [act()]
         except Exception as error:
             outcome = [error if isinstance(error, Error) else Error(f"the leading rank failed: {error!r}")]
@@ -77,7 +85,7 @@ class Ranks(Alone):
         return Parameters.from_body(body)
 
     def require_same(self, weights: Mapping[str, Tensor]) -> None:
-        digests = self._gather(_digest(weights))
+        digests = self.gather(_digest(weights))
         for digest in digests:
             if differing := digest.items() ^ digests[0].items():
                 raise Conflict(
@@ -87,7 +95,7 @@ class Ranks(Alone):
                 )
 
     def merge(self, gradients: Gradients, parameters: Mapping[str, torch.Tensor]) -> None:
-        digests = self._gather((_digest(gradients.values), _digest(gradients.rows)))
+        digests = self.gather((_digest(gradients.values), _digest(gradients.rows)))
         if all(digest == digests[0] for digest in digests):
             return  # DistributedDataParallel has averaged them
         for name, parameter in parameters.items():
@@ -98,7 +106,7 @@ class Ranks(Alone):
         """A rank that has no gradient counts as zero."""
         dtype = torch.promote_types(parameter.dtype, torch.float32)
         if name in gradients.values:
-            values = to_tensor(gradients.values[name], parameter).to(dtype) / dist.get_world_size(self._group)
+            values = to_tensor(gradients.values[name], parameter).to(dtype) / self.count
         else:
             shape = (0, *parameter.shape[1:]) if sparse else parameter.shape
             values = torch.zeros(shape, dtype=dtype, device="cpu")
@@ -119,7 +127,7 @@ def sharing(name: str) -> Alone:
         return Alone()
     # Over gloo whatever the job's backend, because all that the ranks exchange is on the host.
     world = dist.new_group(backend="gloo")
-    names = Ranks(world)._gather(name)
+    names = Ranks(world).gather(name)
     teams = [[rank for rank, own in enumerate(names) if own == each] for each in dict.fromkeys(names)]
     if len(teams) > 1:
         world, _ = dist.new_subgroups_by_enumeration(teams, backend="gloo")  # type: ignore[no-untyped-call]

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from gradwire.dtypes import Tensor
 from gradwire.errors import Conflict
 from gradwire.torch._arrays import checksum, to_array
+from gradwire.torch._buffers import Buffers
 from gradwire.torch._extras import Extras
 from gradwire.torch._weights import Weights
 
@@ -31,7 +32,7 @@ class Displaced:
         yield
         self._pulled |= _marks(weights, names)
 
-    def put_back(self, weights: Weights, extras: Extras | None) -> None:
+    def put_back(self, weights: Weights, buffers: Buffers, extras: Extras | None) -> None:
         """Call it when another state has been loaded. Weights that the script has loaded since stay."""
         chosen = self._still_as_pulled(weights, weights.parameters)
         self._awaited = []
@@ -42,6 +43,8 @@ class Displaced:
             self._awaited = sorted(set(outdated) - set(chosen))
             self._awaited_steps = extras.steps
         weights.edit({name: self._before[name] for name in chosen})
+        if chosen:
+            buffers.put_back()
 
     def _still_as_pulled(self, weights: Weights, names: Collection[str]) -> list[str]:
         marks = _marks(weights, [name for name in names if name in weights.parameters])

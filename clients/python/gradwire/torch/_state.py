@@ -77,6 +77,7 @@ def write(
     parameters: Mapping[str, torch.Tensor],
     masters: Mapping[str, Tensor],
     *,
+    buffers: Mapping[str, Tensor],
     carried: tuple[Tensor, Collection[str]] | None = None,
     **fields: Any,
 ) -> Tensor:
@@ -113,6 +114,7 @@ def write(
                 tensors[codec.tagged("state", key)] = array
         dtypes |= {name: dtype for name, dtype in theirs["dtypes"].items() if name in names}
         progress |= {name: each for name, each in theirs["progress"].items() if name in names}
+    tensors |= buffers
     fields |= {"format": 2, "dtypes": dtypes, "progress": progress}
     return codec.pack(plain(fields), tensors)
 

@@ -1,5 +1,6 @@
 """Keeping a session in step with a torch optimizer's parameters, groups and state."""
 
+import glob
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 from contextlib import AbstractContextManager, nullcontext
@@ -15,6 +16,7 @@ from gradwire.dtypes import Tensor, is_float
 from gradwire.errors import Conflict, Stale
 from gradwire.torch import _state
 from gradwire.torch._arrays import checksum, shape_of, to_array, to_tensor
+from gradwire.torch._buffers import Buffers
 from gradwire.torch._extras import Extras
 from gradwire.torch._ranks import Alone
 from gradwire.torch._resume import Displaced
@@ -45,19 +47,28 @@ def _counters(state: _state.State, extras: Extras | None, otherwise: int) -> dic
 class SessionSync:
     """Each method that writes is collective, and changes this object only once the session has accepted."""
 
-    def __init__(self, optimizer: Optimizer, kind: type[Optimizer], client: Client, name: str, ranks: Alone):
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        kind: type[Optimizer],
+        client: Client,
+        name: str,
+        ranks: Alone,
+        model: torch.nn.Module | None,
+    ) -> None:
         self.kind = kind
         self.session = client.session(name)
         self._client = client
-        self._ranks = ranks
+        self.ranks = ranks
         self.version = 0
         self.steps = 0
-        self._id = ""  # tells the session from another of the same name and version
+        self.id = ""  # tells the session from another of the same name and version
         self._unclaimed: set[str] = set()  # the session's other tensors: an earlier run added their groups
         self._dropped: _state.State = defaultdict(dict)  # torch keeps a parameter's state for its return
         self._outdated = _adapters.Outdated()
         self._displaced: Displaced | None = None
-        self.weights = Weights(optimizer.param_groups)
+        self.weights = Weights(optimizer.param_groups, model=model)
+        self.buffers = Buffers(model)
         self._hyperparameters = Hyperparameters(kind, optimizer, self.weights.names)
 
     def open(self, optimizer: Optimizer, if_exists: _adapters.IfExists, settings: dict[str, Any]) -> None:
@@ -67,7 +78,7 @@ class SessionSync:
         if extras:
             state = defaultdict(dict, {parameter: dict(entry) for parameter, entry in state.items()})
             _state.unround(state, weights.parameters.values(), extras.wide_state)
-        status = self._ranks.on_leader(
+        status = self.ranks.on_leader(
             lambda: _adapters.resumable(self.session, if_exists, self.kind.__name__)
         )
         if status is None:
@@ -75,7 +86,7 @@ class SessionSync:
             return
         displaced = Displaced()
         with displaced.pulling(weights, weights.parameters):
-            self.pull(**settings)
+            self.pull(**({} if status["settings"]["script_owns_lr"] else {"script_owns_lr": True}) | settings)
         self._displaced = displaced
         # One of several writers must not take the others' steps back.
         if not status["settings"]["max_staleness"] and self._is_own_checkpoint(state, extras):
@@ -88,7 +99,7 @@ class SessionSync:
         counted = _state.count(state)
         if not counted:
             return False
-        first_record = self._ranks.on_leader(lambda: self.session.history(limit=1))
+        first_record = self.ranks.on_leader(lambda: self.session.history(limit=1))
         return any(counted > record.get("step", counted) for record in first_record)
 
     def _create(
@@ -103,21 +114,28 @@ class SessionSync:
         masters = self._saved_masters(extras)
 
         def create() -> dict[str, Any]:
-            whole = {**settings, **self._hyperparameters.settings(optimizer.param_groups)}
+            whole = {
+                "script_owns_lr": True,
+                **settings,
+                **self._hyperparameters.settings(optimizer.param_groups),
+            }
+            whole["buffers"] = [*map(glob.escape, self.buffers.names)]
             whole["default_buffers"] = False  # Whatever its name, the optimizer steps each parameter.
             counters = _counters(state, extras, otherwise=0)
-            file = _state.write(state, weights.parameters, masters, settings=whole, **counters)
+            file = _state.write(
+                state, weights.parameters, masters, buffers=self.buffers.arrays(), settings=whole, **counters
+            )
             choice: Any = "replace" if if_exists == "replace" else "error"
             return self._client.restore(self.session.name, file, if_exists=choice).status()
 
-        self._note_status(self._ranks.on_leader(create))
+        self._note_status(self.ranks.on_leader(create))
         # Each rank remembers the leader's weights. If its own differ, the next step finds that as an edit.
-        alone = type(self._ranks) is Alone
-        weights.remember(
-            _as_stored(weights, masters)
-            if alone
-            else self._ranks.tensors_from_leader(self.session.parameters)
-        )
+        if self.ranks.count == 1:
+            stored = _as_stored(weights, masters) | self.buffers.arrays()
+        else:
+            stored = self.ranks.tensors_from_leader(self.session.parameters)
+        weights.remember({name: stored.pop(name) for name in weights.parameters})
+        self.buffers.remember(stored)
 
     def _saved_masters(self, extras: Extras | None) -> dict[str, Tensor]:
         """They are stored even if the model has other weights, since it may be loaded after the optimizer."""
@@ -131,18 +149,18 @@ class SessionSync:
     def _note_counters(self, counters: Mapping[str, Any]) -> None:
         self.version = counters["version"]
         self.steps = counters["step"]
-        self._id = counters.get("id", self._id)
+        self.id = counters.get("id", self.id)
 
     def _note_status(self, status: Mapping[str, Any]) -> None:
         self._hyperparameters.note_stored(status["settings"])
-        self._unclaimed = status["tensors"].keys() - self.weights.parameters.keys()
+        self._unclaimed = status["tensors"].keys() - self.weights.parameters.keys() - set(self.buffers.names)
         self._note_counters(status)
 
     def _own_status(self) -> dict[str, Any]:
         """The status, provided that nobody else has written."""
-        status = self._ranks.on_leader(self.session.status)
+        status = self.ranks.on_leader(self.session.status)
         with self._explaining_stale():
-            if (status["id"], status["version"]) != (self._id, self.version):
+            if (status["id"], status["version"]) != (self.id, self.version):
                 raise Stale("", version=status["version"])
         return status
 
@@ -153,7 +171,7 @@ class SessionSync:
         checkpoint = self.session.checkpoint()
         # The id is read afterwards. An id is never used twice, so it then vouches for the checkpoint too.
         status = self.session.status()
-        if status["id"] != self._id:
+        if status["id"] != self.id:
             with self._explaining_stale():
                 raise Stale("", version=status["version"])
         return checkpoint
@@ -197,11 +215,11 @@ class SessionSync:
             )
             return same, bool(stored)
 
-        same, has_state = self._ranks.on_leader(compare)
+        same, has_state = self.ranks.on_leader(compare)
         if extras and extras.steps == self.steps and state and not same and not masters:
             extras = None  # A local optimizer has gone on from them, or the state would be the session's.
         if self._displaced and (extras or self._is_from_another_step(state, same, has_state)):
-            self._displaced.put_back(self.weights, extras)
+            self._displaced.put_back(self.weights, self.buffers, extras)
         # Trainers reload the state that they have just read, which should not cost a new version.
         if not same:
             counters = _counters(state, extras, otherwise=self.steps)
@@ -220,33 +238,45 @@ class SessionSync:
 
     def step(self, optimizer: Optimizer, metrics: Mapping[str, Any] | None) -> None:
         gradients = self.weights.gradients(self.kind, optimizer.param_groups)
-        self._ranks.merge(gradients, self.weights.parameters)
+        self.ranks.merge(gradients, self.weights.parameters)
         if not gradients.values:
             return
         if self._displaced:
             self._displaced.require_model(self.weights)
             self._displaced = None
         edits = self.weights.edits(gradients)
-        self._ranks.require_same(edits)
-        if edits and self.weights.recast(edits):
+        self.ranks.require_same(edits)
+        buffers = self._changed_buffers()
+        if self.weights.recast(edits) or self.buffers.recast(buffers):
             self.replace(optimizer)
             edits = {}
+            buffers = {}
         fields = self._hyperparameters.overrides(optimizer.param_groups)
-        fields |= {"parameters": edits, "rows": gradients.rows, "metrics": metrics, "session_id": self._id}
+        fields |= {
+            "parameters": edits | buffers,
+            "rows": gradients.rows,
+            "metrics": metrics,
+            "session_id": self.id,
+        }
         with self._explaining_stale():
             self._outdated.refuse(edits, self.version)
-            reply = self._ranks.tensors_from_leader(
+            reply = self.ranks.tensors_from_leader(
                 lambda: self.session.step(gradients.values, base_version=self.version, **fields)
             )
         if edits:
             self.weights.remember({n: a for n, a in edits.items() if n not in reply or n in reply.rows})
+        self.buffers.remember(buffers)
         self.weights.take(reply, reply.rows)
         self._outdated.note_step(self.version, reply, self.weights.parameters)
         self._note_counters(reply.info)
 
+    def _changed_buffers(self) -> dict[str, Tensor]:
+        """The session holds the leader's buffers."""
+        return self.ranks.on_leader(self.buffers.changed) if self.buffers.names else {}
+
     def _usable_status(self) -> dict[str, Any]:
         """The status, whoever wrote last, provided that the session can run this optimizer."""
-        status = self._ranks.on_leader(self.session.status)
+        status = self.ranks.on_leader(self.session.status)
         _adapters.require_unfederated(status)
         _adapters.require_tensors(status, _shapes(self.weights.parameters))
         self._hyperparameters.note_stored(status["settings"])
@@ -257,40 +287,48 @@ class SessionSync:
         status = self._usable_status()
         # The tensors are typed, so `dtype` never mattered, and a running session cannot take it.
         if changes := {name: value for name, value in settings.items() if name != "dtype"}:
-            status = self._ranks.on_leader(lambda: self.session.configure(**changes))
-        reply = self._ranks.tensors_from_leader(lambda: self.session.read(list(self.weights.parameters)))
+            status = self.ranks.on_leader(lambda: self.session.configure(**changes))
+        buffers = [name for name in self.buffers.names if name in status["tensors"]]
+        reply = self.ranks.tensors_from_leader(
+            lambda: self.session.read([*self.weights.parameters, *buffers])
+        )
+        self.buffers.take({name: reply.pop(name) for name in buffers})
         self.weights.take(reply, {})
         self._outdated.clear()
         self._displaced = None
         self._note_status(status)
         self._note_counters(reply.info)
 
-    def push(self, optimizer: Optimizer, overwrite: bool) -> None:
+    def push(self, optimizer: Optimizer, overwrite: bool, with_buffers: bool = True) -> None:
         self._displaced = None
         edits = self.weights.arrays() if overwrite else self.weights.edits()
-        self._ranks.require_same(edits)
-        if edits:
+        self.ranks.require_same(edits)
+        buffers = self._changed_buffers() if with_buffers else {}
+        if overwrite:
+            buffers = self.ranks.on_leader(self.buffers.arrays)
+        if edits or buffers:
             self._note_status(self._usable_status() if overwrite else self._own_status())
             if overwrite:
                 self._outdated.clear()
-            if self.weights.recast(edits):
+            if self.weights.recast(edits) or self.buffers.recast(buffers):
                 self.replace(optimizer)
             else:
-                self._store(self._with_masters(edits))
+                self._store(self._with_masters(edits) | buffers)
                 self.weights.remember(edits)
+                self.buffers.remember(buffers)
 
     def _with_masters(self, edits: dict[str, Tensor]) -> dict[str, Tensor]:
         """The edits, in which the untouched elements of a 16-bit tensor keep their float32 masters."""
         narrow = [name for name, array in edits.items() if array.itemsize == 2 and is_float(array.dtype)]
         if not narrow:
             return edits
-        masters = self._ranks.tensors_from_leader(lambda: self.session.read(narrow, dtype="float32"))
+        masters = self.ranks.tensors_from_leader(lambda: self.session.read(narrow, dtype="float32"))
         return edits | {name: _state.with_edits(master, edits[name]) for name, master in masters.items()}
 
     def _store(self, arrays: Mapping[str, Tensor], **options: Any) -> None:
         with self._explaining_stale():
             self._outdated.refuse(arrays, self.version)
-            self.version = self._ranks.on_leader(
+            self.version = self.ranks.on_leader(
                 lambda: self.session.set_parameters(arrays, base_version=self.version, **options)
             )
 
@@ -310,15 +348,13 @@ class SessionSync:
         if not names:
             return
         with self._displaced.pulling(weights, names) if self._displaced else nullcontext():
-            weights.take(self._ranks.tensors_from_leader(lambda: self.session.read(list(names))), {})
+            weights.take(self.ranks.tensors_from_leader(lambda: self.session.read(list(names))), {})
 
     def regroup(self, optimizer: Optimizer) -> None:
         """Follows a change in which parameters the optimizer has."""
         weights = Weights(optimizer.param_groups, self.weights)
         new = {name: p for name, p in weights.parameters.items() if name not in self.weights.parameters}
-        if not weights.extends or self._ranks.on_leader(
-            lambda: any(p in self._dropped for p in new.values())
-        ):
+        if not weights.extends or self.ranks.on_leader(lambda: any(p in self._dropped for p in new.values())):
             self.replace(optimizer)
             return
         status = self._own_status()
@@ -330,7 +366,7 @@ class SessionSync:
             added = hyperparameters.groups(optimizer.param_groups, len(self.weights.names), fresh)
             # One write, so that a refused group leaves no tensor behind.
             self._store(fresh, add=True, groups=[*added, *(settings["groups"] or ())])
-            weights.remember(self._ranks.tensors_from_leader(lambda: self.session.read(list(fresh))))
+            weights.remember(self.ranks.tensors_from_leader(lambda: self.session.read(list(fresh))))
             status = self._own_status()
         self._fetch(weights, claimed)
         self.weights = weights
@@ -355,7 +391,8 @@ class SessionSync:
         carried = self._unclaimed - claimed.keys()
         self._fetch(weights, claimed)
         arrays = weights.arrays()
-        self._ranks.require_same(arrays)
+        self.ranks.require_same(arrays)
+        buffers = self.ranks.on_leader(self.buffers.arrays)
 
         def load() -> dict[str, Any]:
             checkpoint = self._checkpoint()
@@ -381,17 +418,19 @@ class SessionSync:
                 whole,
                 weights.parameters,
                 {**kept, **(masters or {})},
+                buffers=buffers,
                 carried=(checkpoint, carried),
                 settings=settings,
                 **{"step": fields["step"], "schedule_memory": fields["schedule_memory"], **(counters or {})},
             )
             with self._explaining_stale():
-                loaded = self.session.load(file, base_version=self.version, session_id=self._id)
+                loaded = self.session.load(file, base_version=self.version, session_id=self.id)
             self._dropped = _state.only(whole, weights.parameters.values(), inside=False)
             return loaded
 
-        status = self._ranks.on_leader(load)
+        status = self.ranks.on_leader(load)
         weights.remember(_as_stored(weights, masters or {}))
+        self.buffers.remember(buffers)
         self.weights = weights
         self._hyperparameters = hyperparameters
         self._note_status(status)

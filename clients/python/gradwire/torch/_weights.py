@@ -11,11 +11,9 @@ import torch
 
 from gradwire.dtypes import Tensor
 from gradwire.errors import Invalid
-from gradwire.torch._arrays import shape_of, to_array, to_tensor
+from gradwire.torch._arrays import is_same, shape_of, to_array, to_tensor
+from gradwire.torch._names import parameter_names
 from gradwire.torch._rules import Group, moves_only_rows
-
-_SMALL_BYTES = 1 << 14
-_BLOCK = 1 << 18
 
 
 @dataclass(slots=True)
@@ -26,23 +24,10 @@ class Gradients:
     rows: dict[str, Tensor] = field(default_factory=dict)
 
 
-def _same(array: Tensor, other: Tensor) -> bool:
-    if array.shape != other.shape or array.dtype != other.dtype:
-        return False
-    if array.nbytes <= _SMALL_BYTES:
-        return array.tobytes() == other.tobytes()
-    # As integers, since NumPy is slow on 16-bit floats; in blocks, to keep the temporary in the cache.
-    bits = f"u{array.itemsize}"
-    array = array.view(bits)
-    other = other.view(bits)
-    rows = max(1, _BLOCK * len(array) // array.size)
-    return all((array[i : i + rows] == other[i : i + rows]).all() for i in range(0, len(array), rows))
-
-
 def _names(groups: Sequence[Group], kept: list[list[str]], known: Mapping[int, str]) -> list[list[str]]:
     """After `kept`, the names that the optimizer was given, or else the numbers that `state_dict` uses.
 
-    `known` has earlier names by the parameter's id: `param_names` does not follow a dropped parameter.
+    `known` has the model's names, and earlier ones, by id: `param_names` does not follow a dropped parameter.
     """
     names = list(kept)
     taken = set(chain(*kept))
@@ -89,7 +74,7 @@ class _Weight:
             return False
         return rows is None or (
             shape_of(parameter) == self.copy.shape
-            and _same(to_array(parameter.data[torch.tensor(rows)]), self.copy[rows])
+            and is_same(to_array(parameter.data[torch.tensor(rows)]), self.copy[rows])
         )
 
 
@@ -99,12 +84,16 @@ class Weights:
     Those keep their names, although loading a `state_dict` brings its own.
     """
 
-    def __init__(self, groups: Sequence[Group], earlier: "Weights | None" = None) -> None:
+    def __init__(
+        self, groups: Sequence[Group], earlier: "Weights | None" = None, model: torch.nn.Module | None = None
+    ) -> None:
+        self._model: torch.nn.Module | None = earlier._model if earlier else model
         self._ids: list[list[int]] = [list(map(id, group["params"])) for group in groups]
         kept = earlier if earlier and self._ids[: len(earlier._ids)] == earlier._ids else None
         self.extends = kept is not None
         before = earlier.parameters if earlier else {}
         known = {id(parameter): name for name, parameter in before.items() if not name.isdecimal()}
+        known |= parameter_names(self._model)
         self.names: list[list[str]] = _names(groups, kept.names if kept else [], known)
         self.parameters: dict[str, torch.Tensor] = dict(
             zip(chain(*self.names), chain(*(group["params"] for group in groups)), strict=True)
@@ -168,7 +157,7 @@ class Weights:
             if partial and step and weight.untouched(step.rows.get(name)):
                 continue
             now = weight.array()
-            if not _same(now, weight.copy):
+            if not is_same(now, weight.copy):
                 edits[name] = now
             elif partial:
                 weight.version = weight.parameter._version

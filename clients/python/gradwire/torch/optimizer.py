@@ -14,6 +14,7 @@ from gradwire.client import Client, Session
 from gradwire.errors import Invalid
 from gradwire.torch import _extras, _ranks, _rules, _state
 from gradwire.torch._extras import Extras, without_extras
+from gradwire.torch._run import Run
 from gradwire.torch._sync import SessionSync
 from gradwire.torch._weights import Weights
 
@@ -22,6 +23,7 @@ class Remote(Optimizer):
     """What `remote` mixes into an optimizer's class. Copying or pickling one gives a local optimizer."""
 
     _sync: SessionSync
+    _run: Run
     _local_class: type[Optimizer]
     _fetched: _state.State | None = None  # what `state` was before anyone could edit it
 
@@ -33,6 +35,11 @@ class Remote(Optimizer):
     def steps(self) -> int:
         """The steps taken, with those of the run that this one resumed."""
         return self._sync.steps
+
+    @property
+    def iterations(self) -> int:
+        """How often `mark` has been called, also by the run that this one resumed."""
+        return self._run.iterations
 
     @property
     def state(self) -> _state.State:
@@ -78,6 +85,20 @@ class Remote(Optimizer):
 
     # Schedulers wrap `step` only to set `_opt_called`. This mark satisfies those made before `remote` too.
     step._wrapped_by_lr_sched = True  # type: ignore[attr-defined]
+
+    def track(self, **objects: Any) -> None:
+        """Names the objects that each mark keeps, such as a scheduler. Call it once, just before the loop.
+
+        A resumed run goes back to its last mark: the weights, the optimizer, these objects, the model's
+        buffers and the random generators.
+        """
+        self._push_structure()
+        self._run.track(self, objects)
+
+    def mark(self, label: str | None = None) -> None:
+        """Says that an iteration is whole, so a resumed run goes on from here. `label` keeps it for good."""
+        self._push_structure()
+        self._run.mark(self, label)
 
     def pull(self) -> None:
         """Loads the session's weights into the model, over any local edits."""
@@ -152,12 +173,15 @@ def remote(
     optimizer: Optimizer,
     name: str,
     *,
+    model: torch.nn.Module | None = None,
     client: Client | None = None,
     if_exists: IfExists = "error",
     distributed: bool = True,
     **settings: Any,
 ) -> Remote:
     """Moves `optimizer`, with any state that it has, into the session `name`, and returns the same object.
+
+    With `model`, tensors have its names, and its buffers are stored too.
 
     If the name is taken, `if_exists` must say to "resume", which loads the session's weights into the model,
     or to "replace". Under torch.distributed every rank calls this, and those that give one name make one
@@ -173,7 +197,8 @@ def remote(
     if client is None:
         client = Client()
         weakref.finalize(optimizer, client.close)
-    sync = SessionSync(optimizer, kind, client, name, _ranks.sharing(name) if distributed else _ranks.Alone())
+    ranks = _ranks.sharing(name) if distributed else _ranks.Alone()
+    sync = SessionSync(optimizer, kind, client, name, ranks, model)
     sync.open(optimizer, if_exists, settings)
     optimizer.param_groups[0].pop(_extras.KEY, None)
 
@@ -185,6 +210,7 @@ def remote(
     optimizer.__class__ = _remote_class(type(optimizer))  # type: ignore[arg-type]
     assert isinstance(optimizer, Remote)
     optimizer._sync = sync
+    optimizer._run = Run(sync)
     if sync.steps:  # a scheduler may then be brought up to date without its warning
         optimizer._opt_called = True
     optimizer._patch_step_function()

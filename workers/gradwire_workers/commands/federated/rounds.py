@@ -29,7 +29,7 @@ def steer(session: Session, request: Request[requests.Steer]) -> Decision:
         raise Conflict(f"a session in {federation.mode} mode has no rounds")
     checks.staleness(session, fields.base_version, 0)
     if fields.action == "abandon":
-        return _abandon(session, request.now, "abandoned by hand")
+        return abandon(session, request.now, "abandoned by hand")
     if fields.action == "close":
         if len(session.participants) < federation.least_clients:
             raise Conflict(
@@ -60,7 +60,7 @@ def close(session: Session, request: Request[requests.Close]) -> Decision:
         # The overflow tells something about the noised result, so the round costs privacy all the same.
         if private := session.federation().privacy:
             session = replace(session, spent=privacy.spend(session.spent, private))
-        return _abandon(session, request.now, request.fields.failure)
+        return abandon(session, request.now, request.fields.failure)
     decision = aggregate.of_round(session, request.arrays)
     decision.session = replace(_next(decision.session), cohort=None)
     decision.effects.append(Release())
@@ -68,7 +68,7 @@ def close(session: Session, request: Request[requests.Close]) -> Decision:
     return decision
 
 
-def _abandon(session: Session, now: float, reason: str) -> Decision:
+def abandon(session: Session, now: float, reason: str) -> Decision:
     """The model and its version stay, so the same clients may contribute again, and so does the cohort."""
     record = Abandoned(session.round.number, now, reason, clients_of(session))
     history = {"abandoned": [msgspec.to_builtins(record)]} if session.tensors else None

@@ -13,6 +13,7 @@ from gradwire_workers.session import precision
 from gradwire_workers.session.arrays import Arrays, Inputs, Pending, state_name
 from gradwire_workers.session.effects.backlog import Recall
 from gradwire_workers.session.effects.federated import Accumulate, KeepContribution, KeepPulls, Release
+from gradwire_workers.session.effects.labels import DropExtras, KeepExtra
 from gradwire_workers.session.state import Session
 
 _LIMITS = {code: LARGEST[dtype] for code, dtype in FLOATS.items()}
@@ -45,10 +46,10 @@ class Assign(msgspec.Struct, tag="assign", omit_defaults=True):
 
 
 class Clear(msgspec.Struct, tag="clear"):
-    """Drops all the arrays."""
+    """Drops all the arrays but those of labels."""
 
     def apply(self, session: Session, arrays: Arrays, inputs: Inputs) -> Pending:
-        for field in list(arrays):
+        for field in set(arrays) - {"labels"}:
             arrays[field].clear()
         return []
 
@@ -119,4 +120,15 @@ class Step(msgspec.Struct, tag="step", omit_defaults=True):
         return arrays.backend.upload([noise], [gradient.dtype])[0]
 
 
-Effect = Assign | Clear | Step | Recall | Accumulate | KeepContribution | KeepPulls | Release
+Effect = (
+    Assign
+    | Clear
+    | Step
+    | Recall
+    | Accumulate
+    | KeepContribution
+    | KeepPulls
+    | Release
+    | KeepExtra
+    | DropExtras
+)
