@@ -6,16 +6,19 @@ import pytest
 
 PUBLIC = {
     "gradwire": """
-        AsyncClient AsyncRound AsyncSession Client LocalClient Parameters Round Session local
+        AsyncClient AsyncRound AsyncSession Client Label LocalClient Parameters Round Session local
         AlreadyContributed AlreadyExists Conflict Damaged Error Forbidden Invalid KeyReused MethodNotAllowed
         NoRoom NotFinite NotFound NotInCohort Overloaded Stale TooLarge TooSlow Unauthorized Unavailable
-        Unreadable UnsupportedMediaType""",
+        Gone Rewound Unreadable UnsupportedMediaType""",
     "gradwire.torch": "Remote buffers_of frozen_of load remote tensors_of",
     "gradwire.jax": "Remote flatten remote unflatten",
+    "gradwire.optax": "Transformation remote",
+    "gradwire.lightning": "Callback",
+    "gradwire.transformers": "Callback",
     "gradwire_service.asgi": "Config Options app open_app",
     "gradwire_workers.contract": """
         VERBS ClientName Command Count FloatName Fork IfExists Payload Reply TensorLimits Verb catalog
-        schedule_catalog""",
+        LabelName Version schedule_catalog""",
     "gradwire_workers.backends": "Array Backend Update select",
     "gradwire_workers.rules": """
         Progress Rule Schedule Slot catalog from_key resolve resolve_schedule schedule_catalog""",
@@ -24,7 +27,8 @@ PUBLIC = {
 CLIENT_METHODS = "close create optimizers restore restore_backup session sessions storage url workers"
 SESSION_METHODS = """
     abandon_round backup checkpoint close_round configure create_token delete fork history load parameters
-    read report revoke_tokens rounds save set_cohort set_parameters status step submit tokens"""
+    read report revoke_tokens rounds save set_cohort set_parameters status step submit tokens
+    forget keep label rewind save_model versions"""
 
 
 @pytest.mark.parametrize("name", PUBLIC)

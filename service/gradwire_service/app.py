@@ -5,7 +5,7 @@ import re
 import time
 from functools import cache
 from typing import Any
-from urllib.parse import quote
+from urllib.parse import quote, unquote_to_bytes
 
 from fastapi import FastAPI, Request, Response
 from fastapi.routing import APIRoute
@@ -26,6 +26,7 @@ _log = logging.getLogger("gradwire.requests")
 
 # FastAPI's own layers add an eighth to a small step, so these routes are reached around them.
 _BUSIEST = re.compile("/v1/sessions/(?P<name>[^/]+)/(?P<last>step|updates|parameters)")
+_NAMELESS = re.compile("/v1/sessions/-(?=/|$)")
 
 
 def build(context: Context) -> ASGIApp:
@@ -82,6 +83,8 @@ class App:
             await send(message)
 
         scope["path"] = _path_as_sent(scope)
+        if scope["query_string"]:
+            _take_name_from_query(scope)
         peer = scope.get(PEER_KEY) or AsgiPeer(Hold(self._context.memory))
         request = HttpRequest(scope, receive, self._context, peer)
         scope[REQUEST_KEY] = request
@@ -120,6 +123,17 @@ def _path_as_sent(scope: Scope) -> str:
     return path.removeprefix(scope.pop("root_path", "")).rstrip("/") or "/"
 
 
+def _take_name_from_query(scope: Scope) -> None:
+    """`/v1/sessions/-/step?name=a%2Fb` is `/v1/sessions/a%2Fb/step`, in a form that no proxy alters."""
+    found = _NAMELESS.match(scope["path"])
+    items = scope["query_string"].split(b"&")
+    names = [item for item in items if item.startswith(b"name=")]
+    if found and len(names) == 1 and names != [b"name="]:
+        name = quote(unquote_to_bytes(names[0].removeprefix(b"name=").replace(b"+", b" ")), safe="")
+        scope["path"] = f"/v1/sessions/{name}{scope['path'][found.end() :]}"
+        scope["query_string"] = b"&".join(item for item in items if item not in names)
+
+
 def _record(scope: Scope, status: int, seconds: float) -> None:
     route = getattr(scope.get("endpoint"), "__name__", "none")
     metrics.observe(route, status, seconds)
@@ -138,7 +152,11 @@ async def _refuse(request: Request, raised: Exception) -> Response:
     if not isinstance(raised, HTTPException):
         return responses.problem(Error("the server failed on this request; its log has the cause"))
     if raised.status_code != 405:
-        hint = "; a slash in a session's name goes as %2F" if path.startswith("/v1/sessions/") else ""
+        hint = (
+            "; a slash in a session's name goes as %2F, or as in /v1/sessions/-?name=a%2Fb"
+            if path.startswith("/v1/sessions/")
+            else ""
+        )
         return responses.problem(NotFound(f"there is no route {quoted(path)}; see /docs{hint}"))
     methods: set[str] = set()
     for route in request.app.routes:

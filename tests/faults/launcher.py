@@ -16,7 +16,7 @@ from gradwire.cli import main
 from gradwire_workers.dispatch import mailbox
 from gradwire_workers.engine.engine import Engine
 from gradwire_workers.redis.node import Node
-from gradwire_workers.store import journal, session_scripts
+from gradwire_workers.store import journal, past, session_scripts
 from gradwire_workers.store.blobs import ledger
 from gradwire_workers.store.blobs.payload import Payload
 from gradwire_workers.store.blobs.stores import Blobs
@@ -71,13 +71,14 @@ def launch(arguments, environment, log):
     surround(journal, "commit", "create", lambda link, name, write: write.position == 1)
     surround(
         journal,
-        "_run_script",
+        "run_script",
         "install",
         lambda link, prefix, call, _: call[1] == session_scripts.INSTALL("")[1],
     )
     surround(
         Node, "execute", "pipeline", lambda node, calls, *_: any(_COMMIT_SHA in call[:2] for call in calls)
     )
+    surround(past, "split", "split")
     surround(Payload, "finish", "upload", lambda payload: payload.store != "redis")
     surround(Blobs, "release", "release", lambda blobs, ids: ids)
     surround(ledger, "condemn", "condemn", lambda link, ids: ids)

@@ -1,7 +1,8 @@
 """The bodies of requests, from a caller's tensors or file."""
 
 import os
-from collections.abc import Iterator, Mapping
+import sys
+from collections.abc import Hashable, Iterator, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -15,6 +16,24 @@ Tensors: TypeAlias = Mapping[str, Any]
 FilePath: TypeAlias = str | os.PathLike[str]
 
 _PIECE_BYTES = 1 << 20
+
+
+def ties(tensors: Tensors | None) -> dict[str, str] | None:
+    """The second names of tied weights in a torch model's `state_dict`, each with its first name."""
+    torch = sys.modules.get("torch")
+    if torch is None or not isinstance(tensors, Mapping):
+        return None
+    from gradwire.torch._arrays import place_of
+
+    first: dict[Hashable, str] = {}
+    tied = {}
+    for name, tensor in tensors.items():
+        if isinstance(tensor, torch.Tensor):
+            earlier = first.setdefault(place_of(tensor), name)
+            # One plain tensor under two names only gives two of them the same first value.
+            if earlier != name and (tensor is not tensors[earlier] or isinstance(tensor, torch.nn.Parameter)):
+                tied[name] = earlier
+    return tied or None
 
 
 def body(fields: Mapping[str, Any], main: Tensors | None = None, **tagged: Tensors | None) -> Body:
@@ -52,6 +71,12 @@ def with_frozen(settings: dict[str, Any]) -> dict[str, Any]:
 def as_array(name: str, value: Any) -> Tensor:
     if isinstance(value, np.ndarray):
         return value
+    torch = sys.modules.get("torch")
+    if torch and isinstance(value, torch.Tensor):
+        from gradwire.torch._arrays import to_array
+
+        # A quantization observer resizes its tiny buffers, which torch cannot once NumPy has had a view.
+        return to_array(value if value.numel() > 1 else value.detach().clone())
     try:
         array = np.asarray(value)
     except (ValueError, TypeError, RuntimeError) as error:

@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any, Generic, Literal, Self, TypeAlias, TypeVar
 from urllib.parse import quote
 
+from gradwire import _published as published
 from gradwire import codec
-from gradwire._bodies import FilePath, Reported, Tensors, body, file_body, with_frozen
+from gradwire._bodies import FilePath, Reported, Tensors, body, file_body, ties, with_frozen
 from gradwire._plans import Body, Plan, Progress, Server
 from gradwire._transport import Received
 from gradwire.dtypes import Tensor
@@ -35,12 +36,17 @@ class SessionCalls:
             raise Invalid(f"{name!r} cannot be a session's name")
         self.name = name
         self._server = server
-        self._path = f"/sessions/{quote(name, safe='')}"
+        # A proxy may decode an escaped slash, and the path might then lead to another session.
+        is_in_query = "/" in name or "\\" in name
+        self._path = "/sessions/-" if is_in_query else f"/sessions/{quote(name, safe='')}"
+        self._query = {"name": name} if is_in_query else {}
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.name!r}, url={self._server.url!r})"
 
     def _call(self, method: str, suffix: str, body: Body | None = None, **options: Any) -> Plan[Received]:
+        if self._query:
+            options["query"] = self._query | options.get("query", {})
         return self._server.call(method, self._path + suffix, body, outage_s=self._outage_s, **options)
 
     def _json(self, method: str, suffix: str, body: Body | None = None, **options: Any) -> Plan[Json]:
@@ -49,7 +55,7 @@ class SessionCalls:
 
     def _tensors(self, method: str, suffix: str, body: Body, **options: Any) -> Plan[Parameters]:
         received = yield from self._call(method, suffix, body, **options)
-        if received.header(b"content-type") == codec.MEDIA_TYPE:
+        if received.media_type == codec.MEDIA_TYPE:
             return Parameters.from_body(received.body)
         return Parameters.of(received.json(), {})  # a reply with no tensors is JSON
 
@@ -76,6 +82,7 @@ class SessionCalls:
         """
         fields: Json = {"optimizer": optimizer, "groups": groups, "metrics": metrics}
         fields |= {"base_version": base_version, "session_id": session_id, "dtype": dtype}
+        fields["tied"] = ties(parameters)
         request = body(fields, gradients, parameters=parameters, rows=rows)
         return self._tensors("POST", "/step", request, key=key, minimal=minimal)
 
@@ -118,17 +125,19 @@ class SessionCalls:
         key: str | None = None,
         progress: Progress | None = None,
     ) -> Plan[int]:
-        """Sets tensors, from a mapping or a safetensors file, and returns the new version.
+        """Sets tensors, from a mapping, a safetensors file or a model's folder, and returns the new version.
 
         The optimizer's state stays. New names need `add`. Beside a mapping, `groups` replace the
         session's in the same write.
         """
+        if isinstance(parameters, str | os.PathLike) and published.is_whole_model(parameters):
+            parameters = published.read([Path(parameters)])
         if isinstance(parameters, str | os.PathLike):
             if groups is not None:
                 raise Invalid("groups go with a mapping of tensors, and not with a file")
             request = file_body(parameters, progress)
         else:
-            request = body({"groups": groups}, parameters)
+            request = body({"groups": groups, "tied": ties(parameters)}, parameters)
         query = {"add": "true" if add else None, "base_version": base_version}
         return int((yield from self._json("PUT", "/parameters", request, query=query, key=key))["version"])
 
@@ -147,7 +156,7 @@ class SessionCalls:
         buffers: Tensors | None = None,
         scales: Tensors | None = None,
         block_size: int | None = None,
-        client: str | None = None,
+        client: str | int | None = None,
         base_version: int | None = None,
         session_id: str | None = None,
         weight: float | None = None,
@@ -162,6 +171,7 @@ class SessionCalls:
         """
         fields: Json = {"client": client, "base_version": base_version, "weight": weight}
         fields |= {"metrics": metrics, "block_size": block_size, "session_id": session_id}
+        fields["tied"] = ties(parameters)
         request = body(fields, parameters, deltas=deltas, gradients=gradients, buffers=buffers, scales=scales)
         return self._tensors("POST", "/updates", request, key=key)
 
@@ -206,7 +216,7 @@ class SessionCalls:
     def _label(self, label: str) -> Plan[Label]:
         """A label, with its `extra` and `tensors`."""
         received = yield from self._call("GET", _label_path(label))
-        if received.header(b"content-type") != codec.MEDIA_TYPE:
+        if received.media_type != codec.MEDIA_TYPE:
             return Label(**received.json(), tensors={})
         fields, tensors = codec.decode(received.body)
         return Label(**fields, tensors=codec.by_field(tensors, "tensors").get("tensors", {}))
@@ -271,6 +281,17 @@ class SessionCalls:
         """Streams the session's checkpoint to a file, which is replaced only by a whole one."""
         return self._download("/checkpoint", {"version": version}, path, progress)
 
+    def _save_model(
+        self, folder: FilePath, *, version: Version | None = None, progress: Progress | None = None
+    ) -> Plan[None]:
+        """Streams the parameters into a folder, beside the configuration that came with the model."""
+        files = published.files_in((yield from self._status())["settings"]["metadata"])
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        yield from self._download(
+            "/parameters", {"version": version}, published.weights_path(folder, files), progress
+        )
+        published.write_files(folder, files)
+
     def _backup(
         self, path: FilePath, *, labelled_only: bool = False, progress: Progress | None = None
     ) -> Plan[None]:
@@ -318,7 +339,7 @@ class SessionCalls:
         yield from self._call("POST", "/fork", request, query={"if_exists": if_exists}, key=key)
         return fork
 
-    def _create_token(self, client: str, *, expires_in_s: float | None = None) -> Plan[Json]:
+    def _create_token(self, client: str | int, *, expires_in_s: float | None = None) -> Plan[Json]:
         """A participant's `token`, with its `id`. It reads this session and contributes as `client`."""
         return self._json("POST", "/tokens", body({"client": client, "expires_in_s": expires_in_s}))
 
@@ -356,7 +377,7 @@ class ClientCalls(ABC, Generic[S]):
         /,
         name: str,
         *,
-        parameters: Tensors | None = None,
+        parameters: Tensors | FilePath | None = None,
         if_exists: IfExists = "error",
         key: str | None = None,
         progress: Progress | None = None,
@@ -364,10 +385,14 @@ class ClientCalls(ABC, Generic[S]):
     ) -> Plan[S]:
         """Creates a session from `optimizer` and the other settings.
 
+        `parameters` may be the path of a published model: a folder, an index of shards or one file.
         A name in use raises `AlreadyExists`, unless `if_exists` says to "keep" or "replace" that session.
         """
         session = self.session(name)
-        request = body(with_frozen(settings), parameters)
+        if isinstance(parameters, str | os.PathLike):
+            settings = published.with_files(settings, Path(parameters))
+            parameters = published.read([Path(parameters)])
+        request = body({"tied": ties(parameters), **with_frozen(settings)}, parameters)
         if progress:
             request = Body(Reported(request, progress), request.size)
         yield from session._call("PUT", "", request, query={"if_exists": if_exists}, key=key)

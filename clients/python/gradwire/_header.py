@@ -18,6 +18,7 @@ Layout: TypeAlias = Mapping[str, tuple[DType, tuple[int, ...]]]
 
 _METADATA = "__metadata__"
 _LEAD = b'{"__metadata__":{"gradwire":'
+_FORMAT = b',"format":"pt"'
 _BAD_JSON = (ValueError, msgspec.DecodeError, RecursionError)
 # These bound the caches' memory.
 _CACHED_TABLES = 16
@@ -49,11 +50,16 @@ _read_metadata = msgspec.json.Decoder(dict[str, str] | None).decode
 _read_text = msgspec.json.Decoder(str).decode
 
 
-def write(fields: Mapping[str, Any], layout: Layout) -> tuple[bytes, Table]:
-    """The header with its length in front, and the table in the order of the data."""
+def write(fields: Mapping[str, Any], layout: Layout, as_model: bool = False) -> tuple[bytes, Table]:
+    """The header with its length in front, and the table in the order of the data.
+
+    `as_model` adds the format that Transformers looks for in a model's file.
+    """
     lay_out = _lay_out if len(layout) <= _CACHED_TENSORS else _lay_out.__wrapped__
     rest, table = lay_out(tuple(layout.items()))
-    text = b"".join((_LEAD, msgspec.json.encode(msgspec.json.encode(fields).decode()), rest))
+    text = b"".join(
+        (_LEAD, msgspec.json.encode(msgspec.json.encode(fields).decode()), _FORMAT if as_model else b"", rest)
+    )
     padding = -(len(text) + 8) % 64
     return b"".join(((len(text) + padding).to_bytes(8, "little"), text, b" " * padding)), table
 
@@ -92,7 +98,10 @@ def _lay_out(layout: tuple[tuple[str, tuple[DType, tuple[int, ...]]], ...]) -> t
         start = end
         end = end + math.prod(shape) * dtype.itemsize
         places.append((name, shape, dtype, start))
-        slots[name] = _Slot(CODES[dtype], shape, (start, end))
+        code = CODES[dtype]
+        slots[name] = _Slot(
+            code, (*shape[:-1], 2 * math.prod(shape[-1:])) if code == "F4" else shape, (start, end)
+        )
     return (b"}," if slots else b"}") + msgspec.json.encode(slots)[1:], Table(places, end)
 
 
@@ -113,6 +122,11 @@ def _read_table(header: bytes) -> tuple[str, Table]:
             refuse_repeats("the safetensors header", header)
     except _BAD_JSON as error:
         raise _unreadable(where, error) from None
+    for slot in slots.values():
+        if (
+            slot.dtype == "F4" and slot.shape and not slot.shape[-1] % 2
+        ):  # The header counts values, not bytes.
+            slot.shape = (*slot.shape[:-1], slot.shape[-1] // 2)
     places = [(name, slot.shape, _dtype(name, slot), slot.data_offsets[0]) for name, slot in slots.items()]
     end = 0
     for first, last in sorted(slot.data_offsets for slot in slots.values()):

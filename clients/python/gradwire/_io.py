@@ -49,7 +49,11 @@ class _Connection:
             raise Invalid(f"the server's address cannot be read: {error}") from None
         if self._url.scheme not in ("http", "https") or not self._url.host or self._url.userinfo:
             raise Invalid(f"the server's address looks like {DEFAULT_URL}; a key goes in `api_key`")
-        headers = [("Host", self._url.netloc.decode()), ("Accept", codec.MEDIA_TYPE)]
+        headers = [
+            ("Host", self._url.netloc.decode()),
+            ("Accept", codec.MEDIA_TYPE),
+            ("Accept-Encoding", "identity"),
+        ]
         if key := (api_key or os.environ.get("GRADWIRE_API_KEY", "")).strip():
             if not (key.isascii() and key.isprintable()):
                 raise Invalid("an API key is printable ASCII")
@@ -58,7 +62,9 @@ class _Connection:
         self._ca_file = ca_file or os.environ.get("GRADWIRE_CA_FILE")
         local = self._url.host in ("127.0.0.1", "localhost", "::1")
         direct = local or urllib.request.proxy_bypass(self._url.host)
-        self._proxy = None if direct else urllib.request.getproxies().get(self._url.scheme)
+        proxies = {} if direct else urllib.request.getproxies()
+        proxy = proxies.get(self._url.scheme) or proxies.get("all")
+        self._proxy = f"http://{proxy}" if proxy and "://" not in proxy else proxy
         self._pool = Pool(self._url)
         self._plain = self._url.scheme == "http" and not self._proxy
 
@@ -74,7 +80,10 @@ class _Download:
         self._response = response
         self._progress = send.progress
         self._sink = send.sink if response.status_code == 200 else None
-        self._size = int(response.headers.get("Content-Length", 0))
+        is_coded = "Content-Encoding" in response.headers
+        self._size = (
+            0 if is_coded or response.status_code == 204 else int(response.headers.get("Content-Length", 0))
+        )
         self._filled = 0
         self._body = buffers.allocate(self._size).data if self._size and not self._sink else bytearray()
         if self._sink:
@@ -110,16 +119,16 @@ class Blocking(_Connection):
                     return end.value  # type: ignore[no-any-return]
                 outcome = self._send(action) if isinstance(action, Send) else time.sleep(action)  # type: ignore[func-returns-value]
 
-    def _send(self, send: Send) -> Received | httpx.TransportError:
+    def _send(self, send: Send) -> Received | httpx.RequestError:
         try:
             if self._plain and not send.sink:
                 return self._pool.send(send.request)
             with closing(self._general.handle_request(send.request.for_httpx())) as response:
                 download = _Download(send, response)
-                for piece in response.iter_raw():
+                for piece in response.iter_bytes():
                     download.add(piece)
                 return download.result()
-        except httpx.TransportError as error:
+        except httpx.RequestError as error:
             return error
 
     def close(self) -> None:
@@ -143,19 +152,19 @@ class Awaiting(_Connection):
                     return end.value  # type: ignore[no-any-return]
                 outcome = await (self._send(action) if isinstance(action, Send) else asyncio.sleep(action))
 
-    async def _send(self, send: Send) -> Received | httpx.TransportError:
+    async def _send(self, send: Send) -> Received | httpx.RequestError:
         try:
             if self._plain and not send.sink:
                 return await self._pool.send_async(send.request)
             response = await self._general.handle_async_request(send.request.for_httpx())
             try:
                 download = _Download(send, response)
-                async for piece in response.aiter_raw():
+                async for piece in response.aiter_bytes():
                     download.add(piece)
                 return download.result()
             finally:
                 await response.aclose()
-        except httpx.TransportError as error:
+        except httpx.RequestError as error:
             return error
 
     async def close(self) -> None:

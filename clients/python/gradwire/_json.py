@@ -3,7 +3,7 @@
 import json
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence, Set
 from typing import Any
 
 import msgspec
@@ -14,20 +14,26 @@ from gradwire.errors import Invalid, Unreadable
 def plain(value: Any, path: str = "") -> Any:
     """A value as JSON can hold it. `path` is its place among the fields, as in "optimizer.lr".
 
-    A metric that is not finite becomes null. Elsewhere null means something else, so NaN is refused.
+    A metric that is not finite becomes "NaN". Any other number must be finite.
     """
+    if value is None or isinstance(value, str | int):
+        return value
     if isinstance(value, Mapping):
-        return {key: plain(item, f"{path[:120]}.{key}" if path else str(key)) for key, item in value.items()}
-    if isinstance(value, list | tuple | set | frozenset):
+        return {
+            str(key): plain(item, f"{path[:120]}.{key}" if path else str(key)) for key, item in value.items()
+        }
+    if isinstance(value, Sequence | Set) and not isinstance(value, bytes):
         return [plain(item, path) for item in value]
     if hasattr(value, "tolist"):  # a NumPy, torch or JAX scalar, such as a loss
         return plain(value.tolist(), path)
     if isinstance(value, float) and not math.isfinite(value):
         if path.startswith("metrics."):
-            return None
+            return "NaN"
         raise Invalid(f"{path[:240]!r} is {value}; it must be finite")
-    if value is None or isinstance(value, str | int | float):
+    if isinstance(value, float):
         return value
+    if path.startswith("metrics."):
+        return None  # The server leaves it out, and says so.
     raise Invalid(f"{path} is a {type(value).__name__}, which JSON cannot hold")
 
 

@@ -9,7 +9,8 @@ from typing import Any, TypedDict
 
 import numpy as np
 
-from gradwire._bodies import Tensors, as_array
+from gradwire import spelling
+from gradwire._bodies import Tensors, as_array, ties
 from gradwire._calls import Json, SessionCalls
 from gradwire._plans import Plan
 from gradwire.compression import Compression, compress, wide
@@ -36,7 +37,7 @@ class Participant:
     def __init__(
         self,
         session: SessionCalls,
-        client: str,
+        client: str | int,
         until_version: int | None = None,
         compression: Compression | None = None,
         timeout_s: float = math.inf,
@@ -45,7 +46,7 @@ class Participant:
             compress({}, compression)  # so that a misspelling is found before any training
         self.session = copy.copy(session)
         self.session._outage_s = timeout_s
-        self.client = client
+        self.client = str(client)
         self.compression = compression
         self._last_version = math.inf if until_version is None else until_version
         self._timeout_s = timeout_s
@@ -110,14 +111,15 @@ class Participant:
         own = {
             name: tensor for name, tensor in (self.own or {}).items() if not status["tensors"][name]["frozen"]
         }
-        if self.own and own.keys() == status["tensors"].keys():
+        tied = status["settings"]["tied"]
+        if self.own and own.keys() == status["tensors"].keys() and not tied:
             return self.own
         base = polled
         if base is None or base.version < status["version"]:
             base = yield from self.session._parameters()
-        if base.keys() != status["tensors"].keys():
+        if base.keys() - tied.keys() != status["tensors"].keys() - tied.keys():
             return None
-        base.update(own)
+        base.update(own | {second: own[first] for second, first in tied.items() if first in own})
         return base
 
     def _require_usable(self, mode: str | None) -> None:
@@ -151,7 +153,9 @@ class RoundCalls:
         # A copy, because the caller may train `parameters` in place.
         as_deltas = participant.compression or self._mode == "buffered"
         tensors = participant.status["tensors"] if as_deltas else {}
-        self._frozen = {n: t for n, t in parameters.items() if participant.status["tensors"][n]["frozen"]}
+        self._frozen = {
+            n: parameters[n] for n, tensor in participant.status["tensors"].items() if tensor["frozen"]
+        }
         optimized = {
             name for name, tensor in tensors.items() if not tensor["buffer"] and not tensor["frozen"]
         }
@@ -166,6 +170,8 @@ class RoundCalls:
         if not isinstance(parameters, Mapping):
             raise Invalid(f"tensors are a mapping of name to array, not a {type(parameters).__name__}")
         trained = {name: as_array(name, value) for name, value in parameters.items()}
+        tied = participant.status["settings"]["tied"] | (ties(parameters) or {})
+        trained = spelling.respelled(trained, spelling.speller(participant.status["tensors"], tied))
         tensors, errors = self._upload(self._without_frozen(trained))
         try:
             reply = yield from participant.session._submit(

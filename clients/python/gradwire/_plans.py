@@ -4,7 +4,7 @@ import logging
 import random
 import time
 from collections.abc import Callable, Generator, Iterable, Mapping
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, BinaryIO, TypeAlias, TypeVar
@@ -16,7 +16,7 @@ from gradwire import codec, keys
 from gradwire._json import plain
 from gradwire._transport import Received, Request
 from gradwire.dtypes import Tensor
-from gradwire.errors import Error, Invalid, Unavailable
+from gradwire.errors import Error, Forbidden, Invalid, TooLarge, Unauthorized, Unavailable
 
 T = TypeVar("T")
 Progress: TypeAlias = Callable[[int, int], None]
@@ -27,6 +27,7 @@ _FIRST_CONTACT_S = 5.0
 _FIRST_NOTICE_S = 2.0
 _NOTICE_EVERY_S = 60.0
 _TRY_AGAIN = (408, 429, 502, 503, 504)
+_OF_GATEWAYS = {401: Unauthorized, 403: Forbidden, 413: TooLarge}
 _url = lru_cache(1024)(httpx.URL)
 
 
@@ -40,7 +41,7 @@ class Send:
 
 
 # A plan yields a request to make or seconds to sleep, and is resumed with the reply or the transport's error.
-Plan: TypeAlias = Generator[Send | float, Received | httpx.TransportError | None, T]
+Plan: TypeAlias = Generator[Send | float, Received | httpx.RequestError | None, T]
 
 
 @dataclass(slots=True)
@@ -136,8 +137,11 @@ class Server:
             pause_s = min(2 * pause_s, 1.0)
 
     def _refusal(self, received: Received) -> Error:
-        if received.header(b"content-type") == "application/problem+json":
-            return Error.from_problem(received.json())
-        kind = Unavailable if received.status in _TRY_AGAIN else Error
-        text = received.body[:200].tobytes().decode(errors="replace")
-        return kind(f"{self.url} answered {received.status}, and not as gradwire would: {text!r}")
+        if received.media_type == "application/problem+json":
+            with suppress(Error, KeyError, AttributeError, TypeError):  # A gateway has problems of its own.
+                return Error.from_problem(received.json())
+        # A gateway's 404 or 409 says nothing about a session, so those stay plain errors.
+        kind = Unavailable if received.status in _TRY_AGAIN else _OF_GATEWAYS.get(received.status, Error)
+        return kind(
+            f"{self.url} answered {received.status}, and not as gradwire would: {received.excerpt()!r}"
+        )

@@ -18,6 +18,7 @@ import numpy as np
 
 from gradwire import buffers
 from gradwire.dtypes import Tensor
+from gradwire.errors import Error
 
 _PIECE_BYTES = 1 << 20
 _JOIN_BYTES = 1 << 16
@@ -50,8 +51,18 @@ class Received:
     def header(self, name: bytes) -> str:
         return self.headers.get(name, b"").decode("latin-1")
 
+    @property
+    def media_type(self) -> str:
+        return self.header(b"content-type").partition(";")[0].strip().lower()
+
     def json(self) -> Any:
-        return msgspec.json.decode(self.body.data)
+        try:
+            return msgspec.json.decode(self.body.data)
+        except msgspec.DecodeError:
+            raise Error(f"the answer is not gradwire's: {self.excerpt()!r}") from None
+
+    def excerpt(self) -> str:
+        return self.body[:200].tobytes().decode(errors="replace")
 
 
 def _pieces(parts: Iterable[memoryview | bytes], head: bytes = b"") -> Iterator[Any]:
@@ -88,6 +99,7 @@ class _Exchange:
     def __init__(self, request: Request) -> None:
         self.done = False
         self.reusable = False
+        self._ends_with_connection = False
         self._status = 0
         self._request = request
         self._parser = httptools.HttpResponseParser(self)
@@ -106,9 +118,11 @@ class _Exchange:
         return self._body[self._filled :] if isinstance(self._body, memoryview) else self._scratch
 
     def received(self, count: int) -> None:
-        if not count:
+        if not count and self._ends_with_connection:
+            self.done = True
+        elif not count:
             raise ConnectionResetError("the server closed the connection")
-        if isinstance(self._body, memoryview):
+        elif isinstance(self._body, memoryview):
             self._filled += count
             self.done = self._filled == len(self._body)
         else:
@@ -116,7 +130,12 @@ class _Exchange:
 
     def result(self) -> Received:
         del self._parser  # it refers back to us, and a cycle would keep the body from being reused
-        return Received(self._status, self._headers, np.frombuffer(self._body, np.uint8))
+        body: Any = self._body
+        if coding := self._headers.get(b"content-encoding"):
+            body = bytearray(
+                httpx.Response(200, headers={b"content-encoding": coding}, content=bytes(body)).content
+            )
+        return Received(self._status, self._headers, np.frombuffer(body, np.uint8))
 
     def on_message_begin(self) -> None:
         if self.done:
@@ -134,7 +153,12 @@ class _Exchange:
             return
         self._status = self._parser.get_status_code()
         self.reusable = self._parser.should_keep_alive()
-        if length := int(self._headers.get(b"content-length", 0)):
+        if self._status in (204, 304):  # These have no body, whatever their headers say.
+            self.done = True
+        elif not self._headers.keys() & {b"content-length", b"transfer-encoding"}:
+            self._ends_with_connection = True
+            self.reusable = False
+        elif length := int(self._headers.get(b"content-length", 0)):
             self._body = buffers.allocate(length).data
 
     def on_body(self, piece: bytes) -> None:

@@ -33,7 +33,7 @@ class Session(SessionCalls):
         """A new session from this one, with any `settings` changed. It takes `if_exists` and `key` too."""
         return self._io.run(self._fork(name, **settings))
 
-    def rounds(self, client: str, **options: Unpack[LoopOptions]) -> Iterator[Round]:
+    def rounds(self, client: str | int, **options: Unpack[LoopOptions]) -> Iterator[Round]:
         """Each round that `client` may join, in any federated mode. It waits between them.
 
         The loop ends at `until_version`, and raises `TimeoutError` after `timeout_s` with no round to join.
@@ -64,6 +64,7 @@ class Session(SessionCalls):
     history = blocking(SessionCalls._history)
     report = blocking(SessionCalls._report)
     save = blocking(SessionCalls._save)
+    save_model = blocking(SessionCalls._save_model)
     backup = blocking(SessionCalls._backup)
     checkpoint = blocking(SessionCalls._checkpoint)
     load = blocking(SessionCalls._load)
@@ -115,7 +116,7 @@ class AsyncSession(SessionCalls):
         """A new session from this one, with any `settings` changed. It takes `if_exists` and `key` too."""
         return await self._io.run(self._fork(name, **settings))
 
-    async def rounds(self, client: str, **options: Unpack[LoopOptions]) -> AsyncIterator[AsyncRound]:
+    async def rounds(self, client: str | int, **options: Unpack[LoopOptions]) -> AsyncIterator[AsyncRound]:
         """`Session.rounds`, for `async for`."""
         participant = Participant(self, client, **options)
         while base := await self._io.run(participant.next_base()):
@@ -142,6 +143,7 @@ class AsyncSession(SessionCalls):
     history = awaiting(SessionCalls._history)
     report = awaiting(SessionCalls._report)
     save = awaiting(SessionCalls._save)
+    save_model = awaiting(SessionCalls._save_model)
     backup = awaiting(SessionCalls._backup)
     checkpoint = awaiting(SessionCalls._checkpoint)
     load = awaiting(SessionCalls._load)

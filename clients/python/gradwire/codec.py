@@ -51,9 +51,11 @@ def encode(fields: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> list[mem
     return [memoryview(header), *[plain[place[0]].ravel().view(np.uint8).data for place in table.places]]
 
 
-def allocate(fields: Mapping[str, Any], layout: Layout) -> tuple[Tensor, dict[str, Tensor]]:
+def allocate(
+    fields: Mapping[str, Any], layout: Layout, as_model: bool = False
+) -> tuple[Tensor, dict[str, Tensor]]:
     """A body in one buffer, and views of its tensors for the caller to fill."""
-    header, table = _header.write(fields, layout)
+    header, table = _header.write(fields, layout, as_model)
     body = buffers.allocate(len(header) + table.size)
     body.data[: len(header)] = header
     return body, _views(table, body, len(header))

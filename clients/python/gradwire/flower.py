@@ -13,6 +13,8 @@ from gradwire.client import Client
 from gradwire.dtypes import Tensor
 from gradwire.errors import Conflict, Invalid
 
+_RELEASED = "released"  # Under a wrapper, the label of the last version that the nodes may see.
+
 Evaluate = Callable[[int, ArrayRecord], MetricRecord | None]
 
 
@@ -47,6 +49,10 @@ class Strategy(FedAvg):  # type: ignore[misc]
         self._rounds_before = 0
         self._sampled = 0
         self._names: list[str] = []
+        self._is_started = False
+        self._is_wrapped = False
+        self._opened_at = 0
+        self._released: int | None = None
 
     def start(
         self,
@@ -59,15 +65,8 @@ class Strategy(FedAvg):  # type: ignore[misc]
         evaluate_fn: Evaluate | None = None,
     ) -> Result:
         """Runs those of `num_rounds` that the session has not had yet, under their own numbers."""
-        tensors = _tensors(initial_arrays)
-        self._names = list(initial_arrays)
-        self._client.create(self.session.name, parameters=tensors, if_exists="keep", **self._settings)
-        if self.session.status()["round"]["received"]:  # from a Flower server that died while it sent them
-            self.session.abandon_round()
-        arrays = self._current()
-        done = self._rounds_before = self.session.status()["step"]
-        if done:
-            log(INFO, "Resuming session %r after round %s", self.session.name, done)
+        arrays = self._open(initial_arrays)
+        done = self._rounds_before
         evaluate = evaluate_fn and (lambda number, arrays: evaluate_fn(number + done, arrays))
         left = max(0, num_rounds - done)
         result = super().start(grid, arrays, left, timeout, train_config, evaluate_config, evaluate)
@@ -76,13 +75,44 @@ class Strategy(FedAvg):  # type: ignore[misc]
             setattr(result, field, {number + done: m for number, m in getattr(result, field).items()})
         return result
 
-    def configure_train(self, server_round: int, *rest: Any) -> Iterable[Message]:
-        messages = list(super().configure_train(server_round + self._rounds_before, *rest))
+    def _open(self, initial_arrays: ArrayRecord) -> ArrayRecord:
+        """Creates or resumes the session, and returns its parameters."""
+        self._is_started = True
+        self._names = list(initial_arrays)
+        self._client.create(
+            self.session.name, parameters=_tensors(initial_arrays), if_exists="keep", **self._settings
+        )
+        if self.session.status()["round"]["received"]:  # from a Flower server that died while it sent them
+            self.session.abandon_round()
+        kept = self.session.versions()
+        for label in kept["labels"]:
+            if self._is_wrapped and label["label"] == _RELEASED and label["version"] != kept["version"]:
+                self.session.rewind(_RELEASED)  # The last round never got the wrapper's noise.
+        self._rounds_before = self.session.status()["step"]
+        if self._rounds_before:
+            log(INFO, "Resuming session %r after round %s", self.session.name, self._rounds_before)
+        return self._current()
+
+    def _release(self, arrays: ArrayRecord) -> None:
+        """A wrapper changes the aggregate after this strategy has made it. The session takes that over."""
+        if self._is_wrapped and self._released != self._version:
+            if self._version != self._opened_at:
+                self._version = self.session.set_parameters(_tensors(arrays), base_version=self._version)
+            self._released = self.session.keep(_RELEASED)
+
+    def configure_train(self, server_round: int, arrays: ArrayRecord, *rest: Any) -> Iterable[Message]:
+        if not self._is_started:  # A wrapper runs the loop itself, and never calls `start`.
+            self._is_wrapped = True
+            arrays.update(self._open(arrays))  # In place, since the wrapper clips against this very record.
+            self._opened_at = self._version
+        self._release(arrays)
+        messages = list(super().configure_train(server_round + self._rounds_before, arrays, *rest))
         self._sampled = len(messages)
         return messages
 
-    def configure_evaluate(self, server_round: int, *rest: Any) -> Iterable[Message]:
-        return super().configure_evaluate(server_round + self._rounds_before, *rest)  # type: ignore[no-any-return]
+    def configure_evaluate(self, server_round: int, arrays: ArrayRecord, *rest: Any) -> Iterable[Message]:
+        self._release(arrays)
+        return super().configure_evaluate(server_round + self._rounds_before, arrays, *rest)  # type: ignore[no-any-return]
 
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]

@@ -1,25 +1,25 @@
 """gradwire for JAX: pytrees go to a session, and come back with their structure."""
 
-import weakref
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, Generic, TypeVar
 
 import jax
 import numpy as np
 
-from gradwire import _adapters
+from gradwire import _adapters, _marks, _trees
 from gradwire._bodies import as_array
+from gradwire._stepper import Stepper
 from gradwire.client import Client, Session
 from gradwire.dtypes import Tensor
-from gradwire.errors import Invalid
-from gradwire.parameters import Parameters
+from gradwire.errors import Conflict, Invalid
 
 __all__ = ["Remote", "flatten", "remote", "unflatten"]
 
 Tree = TypeVar("Tree")
+State = TypeVar("State")
 
 _LARGE_BYTES = 1 << 18
-_REMEDY = "parameters() gives the session's present ones, from which steps go on"
 
 
 def _named(tree: Any) -> dict[str, Any]:
@@ -77,30 +77,79 @@ class _Layout:
         return placed
 
 
-class Remote(Generic[Tree]):
-    """An optimizer of one pytree, as `remote` makes it. `steps` includes those of a run that it resumed."""
+class _Jax(_trees.Foreign):
+    def simplified(self, value: Any) -> Any | None:
+        if not isinstance(value, jax.Array):
+            return None
+        if jax.numpy.issubdtype(value.dtype, jax.dtypes.prng_key):
+            return [np.asarray(jax.random.key_data(value)), str(jax.random.key_impl(value))]
+        return [np.asarray(value), None]
 
-    def __init__(self, session: Session, layout: _Layout) -> None:
-        self.session = session
-        self._layout = layout
-        self._id = ""
-        self._buffers: set[str] = set()
-        self._leaves: dict[str, Any] = dict.fromkeys(layout.shapes)
+    def restored(self, simplified: Any) -> Any:
+        array, generator = simplified
+        return (
+            jax.numpy.asarray(array) if generator is None else jax.random.wrap_key_data(array, impl=generator)
+        )
+
+
+class Remote(Generic[Tree]):
+    """An optimizer of one pytree, as `remote` makes it."""
+
+    def __init__(self, stepper: Stepper, like: Tree) -> None:
+        self._stepper = stepper
+        self._layout = _Layout(like)
+        self._leaves: dict[str, Any] = dict.fromkeys(self._layout.shapes)
         self._copies: dict[str, Tensor] = {}  # Of the NumPy leaves, which the caller can edit in place.
-        self._outdated = _adapters.Outdated()
-        self._version = 0
-        self.steps = 0
+        self._take(stepper.pull(self._layout.shapes))
+
+    @property
+    def session(self) -> Session:
+        return self._stepper.session
+
+    @property
+    def steps(self) -> int:
+        """The steps taken, with those of the run that this one resumed."""
+        return self._stepper.steps
+
+    @property
+    def iterations(self) -> int:
+        """How often `mark` has been called, also by the run that this one resumed."""
+        return self._stepper.iterations
 
     def parameters(self) -> Tree:
         """The session's present parameters."""
-        status = self.session.status()
-        _adapters.require_tensors(status, self._layout.shapes)
-        _adapters.require_unfederated(status)
-        tree = self._take(self.session.read(list(self._leaves)))
-        self._id = status["id"]
-        self._buffers = {name for name, info in status["tensors"].items() if info["buffer"] or info["frozen"]}
-        self._outdated.clear()
-        return tree
+        return self._take(self._stepper.pull(self._layout.shapes))
+
+    def track(self, state: State) -> tuple[Tree, State]:
+        """The parameters and the state to start the loop with: in a resumed run, those of the last mark.
+
+        `state` is a pytree of all else that the loop carries, such as random keys and batch statistics.
+        """
+        marked = self._stepper.marked_state(_Jax())
+        if marked is not None:
+            leaves = _named(state)
+            if differing := leaves.keys() ^ marked["leaves"].keys():
+                raise Conflict(f"the state's leaf {min(differing)!r} is in only one of this run and its mark")
+            self._stepper.go_back_to_mark()
+            restored = (_placed_like(leaf, marked["leaves"][name]) for name, leaf in leaves.items())
+            state = jax.tree.unflatten(jax.tree.structure(state), restored)
+            _marks.set_generators(marked["generators"])
+        parameters = self._resumed(marked)
+        self._stepper.mark(self._to_mark(state), _Jax(), self.iterations)
+        return parameters, state
+
+    def mark(self, state: Any = None, parameters: Tree | None = None, label: str | None = None) -> None:
+        """Says that an iteration is whole. Give `parameters` if the loop has changed them since the step."""
+        edits = self._edits(parameters)
+        self._stepper.push(edits)
+        self._keep(edits)
+        self._stepper.mark(self._to_mark(state), _Jax(), self.iterations + 1, label)
+
+    def _to_mark(self, state: Any) -> dict[str, Any]:
+        return {"leaves": _named(state), "generators": _marks.generators()}
+
+    def _resumed(self, marked: Mapping[str, Any] | None) -> Tree:
+        return self.parameters()
 
     def step(self, gradients: Any, parameters: Tree | None = None, **fields: Any) -> Tree:
         """Applies `gradients` and returns the whole tree. A buffer, or a leaf whose gradient is None, stays.
@@ -108,21 +157,21 @@ class Remote(Generic[Tree]):
         Those leaves of `parameters` that differ from the ones last returned are stored first. `fields` are
         those of `Session.step`, such as `metrics`.
         """
-        sent = {
-            name: as_array(name, leaf)
-            for name, leaf in self._match(gradients, "gradients").items()
-            if leaf is not None and name not in self._buffers
-        }
-        given = {} if parameters is None else self._match(parameters, "parameters")
-        edits = {name: leaf for name, leaf in given.items() if self._is_edited(name, leaf)}
-        with _adapters.sole_writer(self.session, self._version, _REMEDY):
-            self._outdated.refuse(edits, self._version)
-            reply = self.session.step(
-                sent, parameters=edits, base_version=self._version, session_id=self._id, **fields
-            )
-        self._outdated.note_step(self._version, reply, self._leaves)
+        edits = self._edits(parameters)
+        reply = self._stepper.step(self._gradients(gradients), edits, **fields)
         self._keep(edits)
         return self._take(reply)
+
+    def _gradients(self, tree: Any) -> dict[str, Tensor]:
+        return {
+            name: as_array(name, leaf)
+            for name, leaf in self._match(tree, "gradients").items()
+            if leaf is not None and name not in self._stepper.unoptimized
+        }
+
+    def _edits(self, parameters: Tree | None) -> dict[str, Any]:
+        given = {} if parameters is None else self._match(parameters, "parameters")
+        return {name: leaf for name, leaf in given.items() if self._is_edited(name, leaf)}
 
     def _is_edited(self, name: str, leaf: Any) -> bool:
         stored = self._copies.get(name, self._leaves[name])
@@ -142,19 +191,21 @@ class Remote(Generic[Tree]):
         except ValueError as error:
             raise Invalid(f"{what} must have the structure of the session's pytree: {error!s:.300}") from None
 
-    def _take(self, reply: Parameters) -> Tree:
-        self._keep(self._layout.place(reply))
-        self._version = reply.version
-        self.steps = reply.info["step"]
+    def _take(self, arrays: Mapping[str, Tensor]) -> Tree:
+        self._keep(self._layout.place(arrays))
         tree: Tree = self._layout.structure.unflatten(self._leaves.values())
         return tree
+
+
+def _placed_like(like: Any, leaf: Any) -> Any:
+    return jax.device_put(leaf, like.sharding) if isinstance(like, jax.Array) and like.committed else leaf
 
 
 def remote(
     parameters: Tree,
     name: str,
     *,
-    optimizer: Mapping[str, Any],
+    optimizer: Mapping[str, Any] | str,
     client: Client | None = None,
     if_exists: _adapters.IfExists = "error",
     **settings: Any,
@@ -163,21 +214,6 @@ def remote(
 
     If the name is taken, `if_exists` must say to "resume" or to "replace". Start from `.parameters()`.
     """
-    _adapters.check_arguments(client, settings)
-    if not isinstance(optimizer, Mapping):
-        raise Invalid(f'optimizer is a mapping such as {{"name": "adam"}}, not a {type(optimizer).__name__}')
-    layout = _Layout(parameters)
-    connected = client or Client()
-    session = connected.session(name)
-    if _adapters.resumable(session, if_exists, str(optimizer.get("name"))):
-        connected.create(name, optimizer=optimizer, if_exists="keep", **settings)  # refuses other settings
-    else:
-        choice: Any = "replace" if if_exists == "replace" else "error"
-        connected.create(
-            name, optimizer=optimizer, parameters=flatten(parameters), if_exists=choice, **settings
-        )
-    made: Remote[Tree] = Remote(session, layout)
-    made.parameters()
-    if client is None:
-        weakref.finalize(made, connected.close)
-    return made
+    first = partial(flatten, parameters)
+    stepper = Stepper(name, first, optimizer=optimizer, client=client, if_exists=if_exists, settings=settings)
+    return Remote(stepper, parameters)

@@ -25,6 +25,9 @@ class Parameters(dict[str, Tensor]):
     def of(cls, fields: dict[str, Any], tensors: dict[str, Tensor]) -> "Parameters":
         grouped = codec.by_field(tensors, "parameters")
         parameters = cls(grouped.get("parameters", {}))
+        for second, first in fields.get("tied", {}).items():
+            if first in parameters:
+                parameters.setdefault(second, parameters[first])
         parameters.info = fields
         parameters.rows = grouped.get("rows", {})
         return parameters

@@ -26,6 +26,7 @@ class Counters(BaseModel):
 class Written(Counters):
     replayed: bool = Field(False, description="The key was known, so nothing was applied this time.")
     applied_version: int | None = Field(None, description="With `replayed`: the version that the write made.")
+    ignored_metrics: list[str] = Field([], description="The `metrics` that were not numbers.")
 
 
 class Parameters(Counters):
@@ -34,6 +35,7 @@ class Parameters(Counters):
 
 
 class Read(Parameters):
+    tied: dict[str, str] = Field({}, description="The session's setting, if it has tied weights.")
     round: int | None = Field(None, description="In a federated session: the open round's number.")
     revision: str | None = Field(None, description="In a federated session: as in the status.")
 

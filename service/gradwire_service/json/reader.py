@@ -15,7 +15,7 @@ import msgspec
 import numpy as np
 
 from gradwire import codec
-from gradwire.dtypes import BY_CODE, BY_NAME, MOST_DIMENSIONS, Tensor, is_float
+from gradwire.dtypes import BY_CODE, BY_NAME, CODES, MOST_DIMENSIONS, OPAQUE, Tensor, is_float
 from gradwire.errors import Invalid, TooLarge, Unreadable
 from gradwire_service.json import tensors
 from gradwire_service.limits import Limits
@@ -38,6 +38,9 @@ class Document:
     fields: codec.Fields = field(default_factory=dict)
     tensors: dict[str, Tensor] = field(default_factory=dict)  # named as in a binary body
     flat: set[str] = field(default_factory=set)  # those given as {"shape", "data"}, as the reply must be
+
+
+_MAY_BE_INFINITE = ("parameters", "buffers", "tensors")
 
 
 class _Flat(Model):
@@ -147,6 +150,7 @@ class _Reader:
             raise Invalid(f'{quoted(name)} must be an object of names and tensors, as in {{"w": [1, 2]}}')
         for tensor in self._members(name):
             where = f"{name} {quoted(tensor)}"
+            self._read = tensors.read_with_infinities if name in _MAY_BE_INFINITE else tensors.read
             if self._text[self._at] == ord("{"):
                 document.flat.add(tensor)
                 document.tensors[codec.tagged(name, tensor)] = self._with_shape(where)
@@ -154,7 +158,7 @@ class _Reader:
                 document.tensors[codec.tagged(name, tensor)] = self._nested(where)
 
     def _nested(self, where: str) -> Tensor:
-        tensor, self._at = tensors.read(where, self._text, self._at)
+        tensor, self._at = self._read(where, self._text, self._at)
         return tensor
 
     def _with_shape(self, where: str) -> Tensor:
@@ -197,11 +201,13 @@ def _cast(where: str, data: Tensor, name: str | None) -> Tensor:
     if name is None:
         return data
     dtype = BY_NAME[name] if name in BY_NAME else BY_CODE.get(name)
+    if dtype is not None and CODES[dtype] in OPAQUE:
+        raise Invalid(f"{where}: a tensor of {name} goes as safetensors, and not as JSON")
     if dtype is None:
         raise Invalid(f"{where} has dtype {quoted(name)}; use one of {', '.join(BY_NAME)}")
     with np.errstate(all="ignore"):
         cast = data.astype(dtype)
-        fits = np.isfinite(cast) if is_float(dtype) else (cast == data) & (abs(data) < 2**53)
+        fits = np.isfinite(cast) | (cast == data) if is_float(dtype) else (cast == data) & (abs(data) < 2**53)
     if not fits.all():
         raise Invalid(f"{where} holds {data[~fits].flat[0]}, which {dtype} cannot hold")
     return cast

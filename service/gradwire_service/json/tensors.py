@@ -19,6 +19,8 @@ _PIECE_BYTES = 1 << 17
 FIRST_PIECE_BYTES = 1024  # pieces grow from this, or many short tensors would each copy a whole one
 _NUMBER_BYTES = b"0123456789+-.eE \t\r\n"
 _KEY = re.compile(rb'"(?:[^"\\]++|\\.)*+"\s*+:')
+_INFINITY = re.compile(rb'"?(-?)Infinity"?')
+_WITH_INFINITIES = re.compile(rb'(?:[][0-9+.eE,\s-]++|Infinity|"-?Infinity"(?!\s*:))++')
 _NOT_A_NUMBER = re.compile(rb'"(?:[^"\\]|\\.){0,30}"?|\{|-?[A-DF-Za-df-z]\w{0,30}')
 
 
@@ -26,6 +28,23 @@ def commas(body: Tensor) -> int:
     """About as many as it has numbers."""
     starts = range(0, body.size, _PIECE_BYTES)
     return sum(int(np.count_nonzero(body[start : start + _PIECE_BYTES] == ord(","))) for start in starts)
+
+
+def read_with_infinities(where: str, text: memoryview, start: int) -> tuple[Tensor, int]:
+    """`read`, for a value that may hold "Infinity" and "-Infinity". Only one that does is read slowly."""
+    try:
+        return read(where, text, start)
+    except NotFinite:
+        found = _WITH_INFINITIES.match(text, start)
+        value = found[0].rstrip().removesuffix(b",") if found else b""
+        if b"Infinity" not in value or value.count(b"[") != value.count(b"]"):
+            raise
+    # The two readings differ just where the infinities are, and the second has their signs.
+    zeros, signs = (
+        read(where, memoryview(_INFINITY.sub(stand_in, value) + b"}"), 0)[0]
+        for stand_in in (b"0", rb"\g<1>1")
+    )
+    return np.where(zeros == signs, zeros, np.copysign(np.inf, signs)), start + len(value)
 
 
 def read(where: str, text: memoryview, start: int) -> tuple[Tensor, int]:

@@ -1,13 +1,15 @@
 """Turns a worker's binary reply into JSON, a piece at a time, so that the whole text is never in memory."""
 
+import json
 import math
+import re
 from collections.abc import Collection, Iterator
 
 import numpy as np
 import orjson
 
 from gradwire import codec
-from gradwire.dtypes import Tensor, is_float
+from gradwire.dtypes import Tensor
 
 _PIECE_ELEMENTS = 1 << 14
 _MOST_EMPTY_LISTS = 1024
@@ -49,7 +51,16 @@ def _nested(tensor: Tensor) -> Iterator[bytes | memoryview]:
 def _whole(tensor: Tensor) -> bytes:
     if tensor.dtype == bool:
         tensor = tensor.view(np.uint8)  # as 0 and 1, which can be sent back
-    elif tensor.itemsize == 2 and is_float(tensor.dtype):
+    elif tensor.dtype.names:
+        tensor = tensor.view(np.uint8)  # F4, as its bytes
+    elif tensor.dtype.kind == "c":
+        tensor = np.stack([tensor.real, tensor.imag], axis=-1)
+    elif tensor.itemsize <= 2 and tensor.dtype.kind not in "iu":
         tensor = tensor.astype(np.float32)
     value = tensor[()] if tensor.size else tensor.tolist()
-    return orjson.dumps(value, option=orjson.OPT_SERIALIZE_NUMPY)
+    text = orjson.dumps(value, option=orjson.OPT_SERIALIZE_NUMPY)
+    if b"n" not in text:
+        return text
+    # orjson has written null for each number that is not finite.
+    words = (b'"%s"' % json.dumps(number).encode() for number in tensor[~np.isfinite(tensor)].tolist())
+    return re.sub(b"null", lambda _: next(words), text)

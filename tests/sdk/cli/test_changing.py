@@ -52,7 +52,7 @@ def test_create_with_parameters_in_the_settings(run, client, name):
         ("-m", b"", "file: it is not safetensors"),
         ("-m", b"PK\x03\x04" + bytes(40), "torch.save"),
         ("-m", None, "file: No such file"),
-        ("-s", b"optimizer:\n  name: adam\n", "settings are JSON, or TOML"),
+        ("-s", b"optimizer:\n  name: adam\n", "settings are JSON, unless"),
         ("-s", b"[]", "settings are an object"),
         ("-s", b'{"name": "other"}', "'name' is not a setting"),
         ("-s", b'{"clipp": {}}', "clip"),
@@ -230,3 +230,42 @@ def test_every_token_that_is_named_is_revoked(run, session):
     first, second, third = (session.create_token(client)["id"] for client in "abc")
     assert run("token", session.name, "--revoke-id", first, "--revoke-id", second).status == 0
     assert [token["id"] for token in session.tokens()] == [third]
+
+
+def test_versions_are_kept_listed_forked_exported_and_rewound(run, client, name):
+    session = client.create(name, optimizer={"name": "sgd", "lr": 1}, parameters={"w": [0.0]})
+    session.step({"w": [-1.0]})
+    run("keep", name, "best")
+    session.step({"w": [-1.0]})
+    assert run("rewind", name, "0").refused(3, "not kept")
+    assert [label["label"] for label in run("versions", name, "--json").json()["labels"]] == ["best"]
+    run("fork", name, f"{name}-fork", "--version", "best")
+    run("export", name, "best.safetensors", "--version", "1")
+    assert client.session(f"{name}-fork").parameters()["w"] == load_file("best.safetensors")["w"] == [1]
+    run("rewind", name, "best")
+    assert session.parameters()["w"] == [1]
+    run("rewind", name, "before-rewind-2")
+    run("forget", name, "best")
+    assert (session.parameters()["w"], session.versions()["versions"]) == ([2], [2, 3, 4])
+
+
+def test_a_rate_that_a_script_owns_is_scaled(run, client, name):
+    session = client.create(name, optimizer={"name": "sgd", "lr": 1}, parameters={"w": [0.0]})
+    session.step({"w": [0.0]}, optimizer={"lr": 0.5})
+    for _ in range(2):
+        assert "lr_scale becomes 0.2" in run("set", name, "lr=0.1").err
+    assert session.step({"w": [0.0]}, optimizer={"lr": 0.25}).info["lr"] == 0.05
+
+
+def test_rm_takes_patterns_but_a_name_is_only_itself(run, client, name):
+    for end in ("a", "b", "[ab]", "kept"):
+        client.create(f"{name}-{end}", optimizer="sgd")
+
+    def left():
+        return [each["name"].removeprefix(f"{name}-") for each in client.sessions(search=f"{name}-")]
+
+    assert run("rm", "-y", f"{name}-?", f"{name}-x*").refused(3, "no session")
+    run("rm", "-y", f"{name}-[ab]")
+    assert left() == ["a", "b", "kept"]
+    run("rm", "-y", f"{name}-?")
+    assert left() == ["kept"]

@@ -170,3 +170,28 @@ def test_under_privacy_no_node_is_asked_for_its_scores(client, name):
     private = {"federation": {"privacy": {"clip_norm": 1, "noise_multiplier": 1}}}
     result = run(Strategy(name, private, client=client), rounds=1)[1]
     assert (result.train_metrics_clientapp, result.evaluate_metrics_clientapp) == ({}, {})
+
+
+def with_flowers_privacy(strategy, noise):
+    return flower.DifferentialPrivacyServerSideFixedClipping(strategy, noise, 0.5, NODES)
+
+
+def test_flowers_privacy_wrapper_gives_its_own_numbers_and_resumes(client, name):
+    wanted, _ = run(with_flowers_privacy(flower.FedAvg(fraction_evaluate=0), 0))
+    run(with_flowers_privacy(ours(client, name), 0), rounds=2)
+    models, _ = run(with_flowers_privacy(ours(client, name), 0), rounds=ROUNDS - 2)
+    np.testing.assert_allclose(models[ROUNDS - 2]["w"], wanted[ROUNDS]["w"], atol=1e-12)
+
+
+def test_under_a_wrapper_no_node_sees_an_aggregate_without_its_noise(client, name):
+    noised, _ = run(with_flowers_privacy(ours(client, name), 5), rounds=1)
+    np.testing.assert_array_equal(client.session(name).parameters()["w"], noised[1]["w"])
+
+    dying = ours(client, name)
+    dying.configure_evaluate = lambda *_: 1 / 0
+    with pytest.raises(ZeroDivisionError):
+        run(with_flowers_privacy(dying, 5), rounds=1)
+    seen = []
+    nodes = Nodes(lambda node, number, model: seen.append(model["w"]) or train(node, number, model))
+    run(with_flowers_privacy(ours(client, name), 5), rounds=1, nodes=nodes)
+    np.testing.assert_array_equal(seen[0], noised[1]["w"])

@@ -158,9 +158,7 @@ def test_with_several_writers_only_a_real_edit_is_stale(client, name):
     assert second.parameters()["w"] == [21]
 
 
-@pytest.mark.parametrize(
-    "wrong", [{"federation": {"quorum": 2}}, {"optimizer": "sgd"}, {"client": "localhost"}]
-)
+@pytest.mark.parametrize("wrong", [{"federation": {"quorum": 2}}, {"optimizer": 3}, {"client": "localhost"}])
 def test_a_wrong_argument_is_invalid(client, name, wrong):
     with pytest.raises(gradwire.Invalid):
         remote({"w": np.zeros(1)}, name, **{"optimizer": SGD, "client": client, **wrong})

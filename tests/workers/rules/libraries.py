@@ -4,6 +4,7 @@ Each function takes the row, the first parameters, each step's gradients and eac
 and yields the parameters after every step.
 """
 
+import inspect
 import os
 from unittest import mock
 
@@ -114,3 +115,16 @@ def in_keras(row, parameters, gradients, factors):
         optimizer.learning_rate = lr * factor
         optimizer.apply([None if values is None else torch.tensor(values) for values in step], variables)
         yield [variable.value.detach().numpy().copy() for variable in variables]
+
+
+def configuration(row):
+    """Keras's `get_config()`, or all the arguments of the optax function."""
+    if row.preset == "keras":
+        return _find(row, keras.optimizers)(**_options(row)).get_config()
+    arguments = inspect.signature(_find(row, optax, optax.contrib)).parameters
+    defaults = {
+        name: each.default
+        for name, each in arguments.items()
+        if name not in ("learning_rate", "dtype_momentum")
+    }
+    return {"name": row.name, **defaults, **_options(row)}

@@ -8,8 +8,16 @@ import torch
 
 from gradwire_workers.backends import select
 from gradwire_workers.rules import catalog, resolve
+from gradwire_workers.session.settings import Settings
 from tests.workers.rules.formulas import by_formula
-from tests.workers.rules.libraries import in_keras, in_optax, in_torch, torch_optimizer_for, torch_step
+from tests.workers.rules.libraries import (
+    configuration,
+    in_keras,
+    in_optax,
+    in_torch,
+    torch_optimizer_for,
+    torch_step,
+)
 from tests.workers.rules.table import TABLE
 from tests.workers.rules.trainer import Tensor
 
@@ -118,3 +126,14 @@ def test_momentum_that_starts_late_is_undamped_at_first_as_in_torch():
         tensor.rule = tensor.rule.changed({"momentum": momentum})
         assert tensor.step([1])
         assert tensor.values == pytest.approx(theirs.numpy())
+
+
+@pytest.mark.parametrize(
+    "row", [row for row in TABLE if row.preset in ("keras", "optax") and row.theirs is None], ids=str
+)
+def test_a_librarys_own_configuration_gives_the_same_rule(row):
+    ours = resolve(row.settings).settings()
+    given = Settings.parse({"optimizer": {**configuration(row), "preset": row.preset}})
+    theirs = resolve(given.optimizer).settings()
+    assert theirs.pop("lr") == pytest.approx(ours.pop("lr"))  # Keras keeps it in float32.
+    assert theirs == ours

@@ -6,19 +6,19 @@ from typing import Annotated, Any, Literal
 from msgspec.structs import replace
 from pydantic import Field, model_validator
 
-from gradwire.dtypes import BY_NAME, FLOATS, is_float
+from gradwire.dtypes import BY_NAME, CODES, NAMES, is_float
 from gradwire.errors import Conflict, Invalid
 from gradwire_workers.commands import checks, lifecycle, origin, parameters, requests
 from gradwire_workers.commands.decision import Decision, Request
 from gradwire_workers.commands.messages import Reply
 from gradwire_workers.rules import Progress
-from gradwire_workers.runtime.schema import Count, Model, NonNegative, quoted
+from gradwire_workers.runtime.schema import Count, Model, NonNegative, one_of, quoted
 from gradwire_workers.session import kept
 from gradwire_workers.session.arrays import MODEL
 from gradwire_workers.session.effects.step import Assign, Clear
 from gradwire_workers.session.policy import Policy
 from gradwire_workers.session.settings import Changes, StoredSettings
-from gradwire_workers.session.state import FORMAT, Round, Session
+from gradwire_workers.session.state import FORMAT, Round, Session, TensorInfo
 
 
 class TensorProgress(Model):
@@ -38,8 +38,8 @@ class Checkpoint(Model):
     settings: StoredSettings
     version: Count = 0
     step: Count = 0
-    dtypes: dict[str, Literal["float16", "bfloat16"]] = Field(
-        {}, description="The 16-bit parameters. The file holds their float32 masters."
+    dtypes: dict[str, Annotated[str, one_of(BY_NAME)]] = Field(
+        {}, description="The narrow parameters, such as 16-bit ones. The file holds their float32 masters."
     )
     progress: dict[str, TensorProgress] = {}
     schedule_memory: dict[str, float] = {}
@@ -70,7 +70,7 @@ def export(session: Session, request: Request[Any], _: dict[str, Any]) -> Reply:
         "settings": session.policy.settings.model_dump(mode="json"),
         "version": session.version,
         "step": session.step,
-        "dtypes": {name: t.dtype.name for name, t in session.tensors.items() if t.dtype != t.master},
+        "dtypes": {name: NAMES[t.dtype] for name, t in session.tensors.items() if t.dtype != t.master},
         "progress": {
             name: {"steps": p.steps, "memory": dict(p.memory)} for name, p in session.progress.items()
         },
@@ -126,8 +126,9 @@ def _filled(empty: Session, request: Request[Any]) -> Session:
     state = request.inputs["state"]
     dtypes = {name: tensor.dtype for name, tensor in given.items()}
     for name, dtype in file.dtypes.items():
-        if dtypes.get(name, BY_NAME["bool"]) != FLOATS["F32"]:
-            raise Invalid(f"dtypes names {quoted(name)}, which is not a float32 tensor of the file")
+        master = TensorInfo(CODES[BY_NAME[dtype]], (), False, 0).master
+        if name not in dtypes or dtypes[name] != master:
+            raise Invalid(f"dtypes names {quoted(name)}, which is not a {master} tensor of the file")
         dtypes[name] = BY_NAME[dtype]
     session = parameters.declare(empty, request, dtypes)
     for name in file.progress:

@@ -5,12 +5,12 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from gradwire.dtypes import LARGEST, DType, Tensor, is_float
+from gradwire.dtypes import CODES, LARGEST, NAMES, OPAQUE, DType, Tensor, is_float
 from gradwire.errors import Conflict, Invalid, NotFinite, Stale
 from gradwire_workers.backends import Array, Backend
 from gradwire_workers.runtime.schema import quoted
 from gradwire_workers.session.arrays import Inputs
-from gradwire_workers.session.state import Session
+from gradwire_workers.session.state import Session, TensorInfo
 
 
 def require_same(session: Session, session_id: str | None) -> None:
@@ -97,6 +97,34 @@ def _scaled_norm(backend: Backend, field: str, name: str, given: Tensor, array: 
     # The elements are finite and their squares are not. A power of two scales them without rounding.
     scale = math.ldexp(1.0, 1 - math.frexp(largest)[1])
     return math.sqrt(backend.sum_squares([array * scale])[0]) / scale
+
+
+def require_fit(field: str, name: str, given: Tensor, info: TensorInfo) -> None:
+    """Refuses values that the session's tensor cannot hold. A buffer may hold infinities."""
+    if given.dtype == info.dtype:
+        return
+    if CODES[given.dtype] in OPAQUE or info.code in OPAQUE:
+        with np.errstate(all="ignore"):
+            is_master = (
+                given.dtype == info.master and (given.astype(info.dtype).astype(info.master) == given).all()
+            )
+        if not is_master:
+            raise Invalid(f"{field} {quoted(name)} has dtype {NAMES[given.dtype]}, not {NAMES[info.dtype]}")
+        return
+    if (
+        info.buffer
+        and is_float(given.dtype)
+        and is_float(info.dtype)
+        and np.isinf(np.array(np.inf).astype(info.dtype))
+    ):
+        infinite = np.isinf(given)
+        given = np.where(infinite, 0, given) if infinite.any() else given
+    require_range(field, name, given, info.dtype)
+
+
+def require_no_nan(field: str, name: str, given: Tensor) -> None:
+    if np.isnan(given).any():
+        raise _not_finite(field, name, np.where(np.isinf(given), 0, given), given.dtype)
 
 
 def require_range(field: str, name: str, given: Tensor, dtype: DType) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from gradwire.dtypes import NAMES
 from gradwire.errors import AlreadyExists, Conflict, Invalid
 from gradwire_workers.commands import origin, parameters, requests, step, versions
 from gradwire_workers.commands.decision import Decision, Request
@@ -158,7 +159,7 @@ def _last_rewind(session: Session) -> dict[str, int] | None:
 def status(session: Session, request: Request[Any], fields: dict[str, Any]) -> Reply:
     tensors = {
         name: {
-            "dtype": info.dtype.name,
+            "dtype": NAMES[info.dtype],
             "shape": info.shape,
             "buffer": info.buffer,
             "frozen": info.frozen,

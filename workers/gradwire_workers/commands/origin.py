@@ -9,11 +9,13 @@ from gradwire_workers.session.settings import BATCH_NORM_BUFFERS, Settings
 from gradwire_workers.session.state import Session
 
 # Settings that format 1 lacked, as it behaved. They join a digest only if they differ, so stored ones match.
-_LATER_SETTINGS = {
+_LATER_SETTINGS: dict[str, object] = {
     "frozen": None,
     "default_buffers": False,
     "lr_scale": 1,
     "script_owns_lr": False,
+    "metadata": None,
+    "tied": {},
     "keep": None,
     "ttl_s": None,
 }
@@ -45,6 +47,11 @@ def _with_defaults_of_format_1(asked: Settings) -> Settings:
     federation = asked.federation
     if federation and federation.traits.gathers and federation.min_clients is None:
         federation = federation.model_copy(update={"min_clients": 1})
-    return asked.model_copy(
-        update={"buffers": buffers, "default_buffers": False, "frozen": None, "federation": federation}
-    )
+    then = {
+        "buffers": buffers,
+        "default_buffers": False,
+        "frozen": None,
+        "tied": {},
+        "federation": federation,
+    }
+    return asked.model_copy(update=then)

@@ -1,12 +1,14 @@
 """Declaring, setting and reading parameters."""
 
+import math
 from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
 from msgspec.structs import replace
 
-from gradwire.dtypes import BY_NAME, CODES, LARGEST, DType, Tensor, is_float
+from gradwire import spelling
+from gradwire.dtypes import BY_NAME, CODES, LARGEST, OPAQUE, DType, Tensor, is_float
 from gradwire.errors import Conflict, Invalid, NotFinite, TooLarge
 from gradwire_workers.backends import Array
 from gradwire_workers.commands import checks, requests
@@ -49,7 +51,8 @@ def regroup(session: Session, names: Collection[str]) -> Session:
     policy = session.policy
     tensors = dict(session.tensors)
     for name in names:
-        info = replace(tensors[name], group=policy.group_of(name), frozen=policy.is_frozen(name))
+        frozen = policy.is_frozen(name) or tensors[name].code in OPAQUE
+        info = replace(tensors[name], group=policy.group_of(name), frozen=frozen)
         tensors[name] = info
         try:
             if info.optimized:
@@ -77,17 +80,26 @@ def accept(session: Session, request: Request[Any], *, add: bool) -> Session:
                 raise Invalid(f'{error.detail} A new tensor needs "add": true') from None
         info = session.info("parameters", name)
         checks.fit_shape(request.inputs, "parameters", name, info.shape)
-        checks.require_range("parameters", name, tensor, info.dtype)
+        checks.require_fit("parameters", name, tensor, info)
     require_finite(session, request.inputs, "parameters")
     return session
 
 
 def require_finite(session: Session, inputs: Inputs, field: str) -> dict[str, float]:
-    """Returns the norm of each float tensor, which the same pass finds."""
+    """Returns the norm of each float tensor, which the same pass finds. A buffer may hold infinities."""
     floats = {
         name: array for name, array in inputs.on_device(field, session).items() if is_float(array.dtype)
     }
-    return dict(zip(floats, checks.norms(inputs.backend, field, inputs[field], floats), strict=True))
+    may_be_infinite = field in ("parameters", "buffers")
+    buffers = {
+        name: floats.pop(name) for name in list(floats) if may_be_infinite and session.tensors[name].buffer
+    }
+    norms = dict(zip(floats, checks.norms(inputs.backend, field, inputs[field], floats), strict=True))
+    for name, total in zip(buffers, inputs.backend.sum_squares(list(buffers.values())), strict=True):
+        if not math.isfinite(total):
+            checks.require_no_nan(field, name, inputs[field][name])
+        norms[name] = math.sqrt(total) if math.isfinite(total) else math.inf
+    return norms
 
 
 def set_parameters(session: Session, request: Request[requests.SetParameters]) -> Decision:
@@ -110,9 +122,14 @@ def read(session: Session, request: Request[requests.Read], fields: dict[str, An
     names = request.fields.names
     for name, given in rows.items():
         checks.row_indices(name, given, session.info("rows", name).shape)
+    if names is not None:
+        spelled = spelling.speller(session.tensors, session.policy.settings.tied)
+        names = [spelled(name) for name in names]
     for name in names or ():
         session.info("names", name)
     chosen = session.tensors if names is None and not rows else [*(names or ()), *rows]
+    if tied := session.policy.settings.tied:
+        fields = fields | {"tied": tied}
     if session.policy.settings.federation:
         fields = fields | {"round": session.round.number, "revision": session.revision()}
     return reply_with(session, request, fields, chosen, request.fields.dtype)
@@ -141,15 +158,17 @@ def reply_with(
             dtypes[name] = BY_NAME[dtype]
     body, views = request.arrays.export(fields, {"parameters": parameters, "rows": rows}, dtypes)
     for name in narrowed:
-        if _has_infinity(views[name]):
+        if _infinities(views[name]) > (
+            int(xp.isinf(parameters[name]).sum()) if session.tensors[name].buffer else 0
+        ):
             raise NotFinite(
                 f"tensor {quoted(name)} holds values too large for {dtype}; ask for a wider dtype"
             )
     return Reply(200, fields, body)
 
 
-def _has_infinity(tensor: Tensor) -> bool:
+def _infinities(tensor: Tensor) -> int:
     # On the bits, because NumPy's arithmetic on 16-bit floats is slow.
     bits = np.dtype(f"u{tensor.itemsize}")
     infinity = np.array(np.inf, tensor.dtype).view(bits)
-    return bool(((tensor.view(bits) & infinity) == infinity).any())
+    return int(np.count_nonzero((tensor.view(bits) & infinity) == infinity))

@@ -1,25 +1,14 @@
 """The fields of each request, apart from its tensors."""
 
-import math
 import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
+from gradwire_workers.commands.metrics import Metrics
 from gradwire_workers.federation.clients import ClientName, Cohort
-from gradwire_workers.runtime.schema import Count, Model, quoted, unboxed
-from gradwire_workers.session.settings import Changes, FloatName, Group
-
-
-def _number(value: Any) -> Any:
-    value = unboxed(value)
-    if isinstance(value, bool):
-        raise ValueError("a metric is a number, not true or false")
-    return None if value == "NA" else value  # R writes a missing number so.
-
-
-def _finite_or_none(value: float | None) -> float | None:
-    return value if value is not None and math.isfinite(value) else None
+from gradwire_workers.runtime.schema import Count, Model, quoted
+from gradwire_workers.session.settings import Changes, FloatName, Group, Optimizer, Tied
 
 
 def _label(name: str) -> str:
@@ -44,13 +33,6 @@ def _version(given: Any) -> Any:
 
 LabelName = Annotated[str, AfterValidator(_label)]
 Version = Annotated[int | str, BeforeValidator(_version)]
-_AnyFloat = Annotated[float, Field(allow_inf_nan=True)]
-_Metric = Annotated[_AnyFloat | None, BeforeValidator(_number), AfterValidator(_finite_or_none)]
-_MetricName = Annotated[str, Field(min_length=1, max_length=200)]
-Metrics = Annotated[
-    dict[_MetricName, _Metric],
-    Field(max_length=100, description="Numbers for the history, such as the loss. NaN and Inf become null."),
-]
 BaseVersion = Annotated[Count | None, Field(description="The version that the request was computed from.")]
 SessionId = Annotated[str | None, Field(description="The request is stale if the session has another `id`.")]
 ReplyDType = Annotated[FloatName | None, Field(description="The dtype of the reply's float tensors.")]
@@ -65,15 +47,17 @@ class Wake(Model):
 
 
 class Step(Model):
-    optimizer: dict[str, Any] = Field({}, description="Hyperparameters for this step only.")
+    optimizer: Optimizer = Field({}, description="Hyperparameters for this step only.")
     groups: list[Group] = Field([], description="Hyperparameters of some tensors, for this step only.")
     metrics: Metrics = {}
     base_version: BaseVersion = None
     session_id: SessionId = None
     dtype: ReplyDType = None
+    tied: Tied = {}
 
 
 class SetParameters(Model):
+    tied: Tied = {}
     add: bool = Field(False, description="Whether names that the session lacks may be added.")
     groups: list[Group] | None = Field(
         None, description="Replace the session's, as for a tensor being added."
@@ -97,6 +81,7 @@ class Contribution(Model):
     session_id: SessionId = None
     weight: float = Field(1.0, gt=0, description="Its share in a mean, such as its number of examples.")
     metrics: Metrics = {}
+    tied: Tied = {}
     block_size: int = Field(
         256, ge=1, le=1 << 16, description="How many elements of an int8 tensor share each of its `scales`."
     )

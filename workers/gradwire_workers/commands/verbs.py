@@ -15,6 +15,7 @@ from gradwire_workers.commands import (
     backup,
     checkpoint,
     lifecycle,
+    naming,
     parameters,
     requests,
     rewind,
@@ -24,6 +25,7 @@ from gradwire_workers.commands import (
 from gradwire_workers.commands.decision import Decision, Request
 from gradwire_workers.commands.federated import contribution, quorum, rounds
 from gradwire_workers.commands.messages import Command, Reply
+from gradwire_workers.commands.metrics import Reported
 from gradwire_workers.runtime.schema import Model, quoted, suggestion
 from gradwire_workers.session import kept, terms
 from gradwire_workers.session.arrays import FIELDS, Arrays, Inputs
@@ -160,9 +162,14 @@ def decide(
     """All validation and policy of a write. It changes nothing, and raises if the write is refused."""
     request = read_request(command, body, arrays)
     request.past = past
+    if command.verb in ("create", "step", "set_parameters", "contribute"):
+        naming.respell(None if command.verb == "create" else session, request)
     decide_verb = VERBS[command.verb].decide
     assert decide_verb
     decision = decide_verb(session, request)
+    metrics = vars(request.fields).get("metrics")
+    if isinstance(metrics, Reported) and metrics.left_out:
+        decision.outcome = decision.outcome | {"ignored_metrics": metrics.left_out}
     if session and not VERBS[command.verb].creates:
         decision.session = kept.follow(session, decision.session)
     if session and _is_revised(session, decision.session):

@@ -10,7 +10,7 @@ import xxhash
 
 from gradwire.errors import Conflict, Damaged, Error, Invalid, KeyReused, NoRoom, Rewound, Unavailable
 from gradwire_workers.backends import Backend
-from gradwire_workers.commands import rewind, verbs, versions
+from gradwire_workers.commands import naming, rewind, verbs, versions
 from gradwire_workers.commands.messages import UNCHANGED, Command, Reply
 from gradwire_workers.engine import backups, loader
 from gradwire_workers.engine.cache import Cache
@@ -267,6 +267,7 @@ class Engine:
 
         def work() -> Reply:
             request = verbs.read_request(call.command, call.body, resident.arrays)
+            naming.respell(resident.session, request)
             return verbs.answer(resident.session, request, outcome)
 
         reply = await self._compute.call(resident.footprint, work)

@@ -93,5 +93,5 @@ class Tidier:
 def _has_settled(segment: Segment, held: list[int], session: Session, updated: float) -> bool:
     if segment.kind == "federated":  # Clients' own updates must not linger.
         return True
-    since = updated if held[-1] in kept.recent(session) else segment.created
+    since = updated if kept.is_recent(session, held[-1]) else segment.created
     return time.time() > since + SETTLE_S

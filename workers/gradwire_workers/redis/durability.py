@@ -4,7 +4,13 @@ import asyncio
 import time
 from typing import Literal
 
-from redis.exceptions import AuthenticationError, BusyLoadingError, RedisError, ResponseError
+from redis.exceptions import (
+    AuthenticationError,
+    BusyLoadingError,
+    NoPermissionError,
+    RedisError,
+    ResponseError,
+)
 
 from gradwire.errors import Invalid, Unavailable
 from gradwire_workers.redis.address import Address
@@ -64,6 +70,10 @@ async def _check_masters(link: Link, durability: Durability) -> list[int]:
             return [await _check(node, link, durability) for node in await link.masters()]
         except AuthenticationError:
             raise Invalid(f"Redis at {link.address.shown} refused the password, or needs one") from None
+        except NoPermissionError as error:
+            raise Invalid(
+                f"Redis at {link.address.shown} refuses a command that gradwire needs: {error}"
+            ) from None
         except BusyLoadingError:
             give_up = time.monotonic() + _PATIENCE_S  # Loading a long file is no failure, however slow.
         except (RedisError, OSError) as error:
@@ -75,13 +85,14 @@ async def _check_masters(link: Link, durability: Durability) -> list[int]:
 async def _check(node: Node, link: Link, durability: Durability) -> int:
     """Returns the number of replicas that the server has."""
     await node.ask("DBSIZE")  # refused until the data is loaded
+    # A managed service may leave out any of these fields. Loading the scripts then tells if it is too old.
     info = await node.info("server", "memory", "replication")
     where = f"Redis at {link.address.shown}"
-    if int(info["redis_version"].split(".")[0]) < 7:
+    if int(info.get("redis_version", "7").split(".")[0]) < 7:
         raise Invalid(f"{where} is version {info['redis_version']}; gradwire needs 7.0 or later")
-    if info["role"] != "master":
+    if info.get("role", "master") != "master":
         raise Invalid(f"{where} is a replica; give the address of its master")
-    if info["maxmemory_policy"].startswith("allkeys"):
+    if info.get("maxmemory_policy", "").startswith("allkeys"):
         raise Invalid(
             f"{where} may evict sessions ({info['maxmemory_policy']}); set `maxmemory-policy noeviction`"
         )
@@ -101,5 +112,5 @@ async def _check(node: Node, link: Link, durability: Durability) -> int:
                     "or choose --durability replica or memory"
                 )
     await node.load_scripts()
-    node.replication_id = info["master_replid"]
-    return int(info["connected_slaves"])
+    node.replication_id = info.get("master_replid", "")
+    return int(info.get("connected_slaves", 0))

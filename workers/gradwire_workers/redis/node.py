@@ -125,7 +125,9 @@ class Node:
         return dict(line.split(":", 1) for line in b"".join(replies).decode().splitlines() if ":" in line)
 
     async def load_scripts(self) -> None:
-        await self.execute([("SCRIPT", "LOAD", script.source) for script in Script.all])
+        for reply in await self.execute([("SCRIPT", "LOAD", script.source) for script in Script.all]):
+            if isinstance(reply, Exception):
+                raise reply
 
     async def has_room(self, spend_bytes: int, keep_bytes: int) -> bool:
         """Whether `keep_bytes` stay free below `maxmemory`. It asks when its estimate is old or tight."""
@@ -138,8 +140,8 @@ class Node:
         """The bytes that are free below `maxmemory`: infinite if it has none. It also sets `used_bytes`."""
         self._free_at = time.monotonic()
         info = await self.info("memory")
-        self.used_bytes = int(info["used_memory"]) - int(info.get("mem_not_counted_for_evict", 0))
-        self._free_bytes = (int(info["maxmemory"]) or float("inf")) - self.used_bytes
+        self.used_bytes = int(info.get("used_memory", 0)) - int(info.get("mem_not_counted_for_evict", 0))
+        self._free_bytes = (int(info.get("maxmemory", 0)) or float("inf")) - self.used_bytes
         return self._free_bytes
 
     def require(self, quorum: Quorum) -> None:
@@ -151,12 +153,12 @@ class Node:
         if self._quorum.promoted == self._quorum.full:
             return
         replication = await self.info("replication")
-        if replication["role"] != "master":
+        if replication.get("role", "master") != "master":
             return
         # After a promotion, the second id is the old master's, which this server did not have before.
         # After a mere restart it is the server's own, and the number of replicas must not go down.
-        replication_id = replication["master_replid"]
-        past = replication["master_replid2"]
+        replication_id = replication.get("master_replid", "")
+        past = replication.get("master_replid2", "")
         if self.replication_id not in (replication_id, past) and past.strip("0"):
             self.replicas = self._quorum.promoted
         online = sum("state=online" in value for value in replication.values())

@@ -12,6 +12,7 @@ from gradwire.errors import Invalid
 from gradwire_workers.rules import optimizers, schedules
 from gradwire_workers.rules.rule import Name, Rule
 from gradwire_workers.rules.schedule_base import Schedule
+from gradwire_workers.rules.spellings import respelled
 from gradwire_workers.runtime.discovery import modules_in
 from gradwire_workers.runtime.schema import quoted, suggestion, unboxed
 
@@ -60,7 +61,9 @@ def resolve(settings: Mapping[str, Any], where: str = "optimizer") -> Rule:
     if settings.get("preset") is not None:
         preset = _choose(settings["preset"], offer.presets, f"{where}.preset", f"{name} has no preset")
     defaults = CONVENTIONS.get(preset, {}) | offer.presets[preset]
-    return kind.parse({**defaults, **settings, "name": name, "preset": preset}, where)
+    identity = {"name": name, "preset": preset}
+    present = {field: info.default for field, info in kind.model_fields.items()} | defaults | identity
+    return kind.parse({**defaults, **respelled(settings, present, where), **identity}, where)
 
 
 def resolve_schedule(settings: Mapping[str, Any], where: str = "schedule") -> Schedule:

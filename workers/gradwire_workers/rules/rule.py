@@ -9,6 +9,7 @@ import msgspec
 from pydantic import Field
 
 from gradwire.errors import Invalid
+from gradwire_workers.rules import spellings
 from gradwire_workers.rules.named import Named
 from gradwire_workers.rules.stages import Stages, Value
 from gradwire_workers.runtime.schema import NonNegative
@@ -131,12 +132,16 @@ class Rule(Named):
         settings = (getattr(self, name) for name in self.__pydantic_fields__ if name not in _NOT_FORM)
         return repr((type(self), self.exact, *map(_switch, settings)))
 
+    def respelled(self, overrides: Mapping[str, Any], where: str = "optimizer") -> dict[str, Any]:
+        """Overrides in our names, whichever of its preset's names they have."""
+        return spellings.respelled(overrides, vars(self), where)
+
     def changed(self, overrides: Mapping[str, Any], where: str = "optimizer") -> Self:
         """This rule with some hyperparameters replaced."""
         if not overrides:
             return self
         settings = {name: getattr(self, name) for name in self.__pydantic_fields__}
-        rule = self.parse({**settings, **overrides}, where)
+        rule = self.parse({**settings, **self.respelled(overrides, where)}, where)
         for name in self.fixed:
             if str(getattr(rule, name)).lower() != str(settings[name]).lower():
                 raise Invalid(f"{where}.{name}: cannot change from {settings[name]!r}; fork the session")

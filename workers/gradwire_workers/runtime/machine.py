@@ -4,14 +4,17 @@ from pathlib import Path
 
 import psutil
 
-_CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
+_CGROUP_LIMITS = (
+    Path("/sys/fs/cgroup/memory.max"),
+    Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"),
+)  # v2, v1
 
 
 def memory_bytes() -> int:
     """The machine's memory, or the container's if that is less."""
-    limit = _CGROUP_LIMIT.read_text().strip() if _CGROUP_LIMIT.exists() else "max"
+    limits = (path.read_text().strip() for path in _CGROUP_LIMITS if path.exists())
     total: int = psutil.virtual_memory().total
-    return min(total, int(limit)) if limit.isdecimal() else total
+    return min([total, *(int(limit) for limit in limits if limit.isdecimal())])
 
 
 def session_memory(device_bytes: int | None) -> int:

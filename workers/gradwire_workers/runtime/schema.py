@@ -1,6 +1,7 @@
 """The base of every settings and request model: strict about meaning, lenient about spelling."""
 
 import difflib
+import re
 from collections.abc import Collection, Iterable, Mapping
 from functools import cache
 from types import NoneType, UnionType
@@ -21,12 +22,12 @@ from gradwire.errors import Invalid
 
 # Other libraries' spellings, which are too far from ours for an edit distance to find.
 _KNOWN_AS = {
-    "learning_rate": "lr",
     "epsilon": "eps",
     **dict.fromkeys(("b1", "b2", "beta1", "beta2", "beta_1", "beta_2"), "betas"),
     **dict.fromkeys(("grad", "grads"), "gradients"),
     **dict.fromkeys(("params", "weights"), "parameters"),
 }
+_EXPONENT = re.compile(r"\d+(\.\d*)?[eE]\+?\d\d?")
 _SCALARS = {NoneType, bool, int, float, str}
 
 Positive = Annotated[float, Field(gt=0)]
@@ -83,12 +84,16 @@ def _normalized(field: str, value: Any, annotation: Any) -> Any:
             raise ValueError(f"{field} holds true or false, which is not a number")
         return value
     value = unboxed(value)
+    if isinstance(value, str) and dict in kinds and field in ("optimizer", "schedule"):
+        value = {"name": value}
     if isinstance(value, list) and not value and dict in kinds:
         value = {}  # R's empty list
     elif isinstance(value, dict) and not value and NoneType in kinds and kinds <= _SCALARS:
         value = None  # R's NULL
     if isinstance(value, str) and len(value) > 18 and int in kinds and not kinds & {str, float}:
         raise ValueError(f"{field} must be a whole number of at most 18 digits")
+    if isinstance(value, str) and int in kinds and not kinds & {str, float} and _EXPONENT.fullmatch(value):
+        value = float(value)  # YAML reads 1e4 as text.
     if isinstance(value, bool) and not kinds & {bool, Any}:
         raise ValueError(f"{field} cannot be {str(value).lower()}")
     return value

@@ -61,7 +61,7 @@ class Arrays:
         layout = {
             name: (dtypes.get(name, array.dtype), array.shape) for name, array in {**flat, **on_host}.items()
         }
-        body, views = codec.allocate(fields, layout)
+        body, views = codec.allocate(fields, layout, as_model=True)
         for name, tensor in on_host.items():
             views[name][...] = tensor
         self.backend.download(list(flat.values()), [views[name] for name in flat])

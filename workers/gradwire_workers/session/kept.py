@@ -3,8 +3,6 @@
 The store relies on that: it frees an old version on the word of any committed state of the session.
 """
 
-import math
-
 from msgspec.structs import replace
 
 from gradwire.errors import NoRoom
@@ -18,59 +16,50 @@ def _setting(session: Session) -> Keep:
     return session.policy.settings.keep or _NOTHING
 
 
-def recent(session: Session) -> range:
-    """The versions that `keep.last` keeps."""
-    return range(max(session.keeping.last_from, session.version - _setting(session).last), session.version)
+def _is_wanted(keep: Keep, version: int, current: int) -> bool:
+    return version >= current - keep.last or (keep.every is not None and version % keep.every == 0)
 
 
-def _milestones(session: Session) -> list[range]:
-    """The versions that `keep.every` keeps."""
+def is_recent(session: Session, version: int) -> bool:
+    return version >= session.version - _setting(session).last
+
+
+def _multiples(session: Session) -> range:
     every = _setting(session).every
-    if every is None:
-        return []
-    since = range(session.keeping.every_from, session.version)
-    return [*(range(*earlier) for earlier in session.keeping.earlier), _multiples(since, every)]
-
-
-def _multiples(versions: range, every: int) -> range:
-    """Of versions that are all multiples of their own step."""
-    step = math.lcm(versions.step, every)
-    return range(-(-versions.start // step) * step, versions.stop, step)
+    return range(-(-session.keeping.since // every) * every, session.version, every) if every else range(0)
 
 
 def older(session: Session) -> list[int]:
     """The kept versions before the current one, in order."""
+    keep = _setting(session)
     labelled = {label.version for label in session.labels.values()} - {session.version}
-    return sorted(labelled.union(recent(session), *_milestones(session)))
+    inherited = [
+        version for version in session.keeping.inherited if _is_wanted(keep, version, session.version)
+    ]
+    recent = range(max(session.keeping.since, session.version - keep.last), session.version)
+    return sorted(labelled.union(inherited, recent, _multiples(session)))
 
 
 def follow(before: Session, after: Session) -> Session:
     """`after`, with its `keeping` right for the write that made it. It raises if too much would be kept."""
     if not before.tensors:
         return from_now_on(after)
-    if after.settings != before.settings and _setting(after) != _setting(before):
-        return replace(after, keeping=_under_new_setting(before, _setting(after)))
-    if after.version != before.version and sum(map(len, _milestones(after))) > MOST_KEPT:
-        raise NoRoom(f"keep.every keeps at most {MOST_KEPT} versions; PATCH it to a larger multiple, or null")
+    keep = _setting(after)
+    if after.settings != before.settings and keep != _setting(before):
+        inherited = [version for version in older(before) if _is_wanted(keep, version, before.version)]
+        return replace(after, keeping=Keeping(before.version, inherited))
+    if keep.every and after.version != before.version and before.version % keep.every == 0:
+        milestones = len(_multiples(after)) + sum(v % keep.every == 0 for v in after.keeping.inherited)
+        if milestones > MOST_KEPT:
+            raise NoRoom(
+                f"keep.every keeps at most {MOST_KEPT} versions; PATCH it to a larger number, or null"
+            )
     return after
 
 
 def from_now_on(session: Session) -> Session:
     """The session with a `keep` setting that reaches no older version."""
-    return replace(session, keeping=Keeping(session.version, session.version))
-
-
-def _under_new_setting(before: Session, keep: Keep) -> Keeping:
-    known = set(older(before))
-    last_from = before.version
-    while last_from - 1 in known:
-        last_from -= 1
-    ranges = [recent(before), *_milestones(before)]
-    still = [_multiples(versions, keep.every) for versions in ranges] if keep.every else []
-    earlier = [
-        (versions.start, versions.stop, versions.step) for versions in dict.fromkeys(still) if versions
-    ]
-    return Keeping(last_from, before.version, earlier)
+    return replace(session, keeping=Keeping(session.version))
 
 
 def alone(session: Session) -> Session:
@@ -83,5 +72,6 @@ def alone(session: Session) -> Session:
         replies={},
         labels={},
         labels_expire=0.0,
+        keeping=Keeping(),
         rewinds={},
     )

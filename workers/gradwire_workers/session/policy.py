@@ -64,7 +64,8 @@ class Policy:
         for index, group in enumerate(settings.groups or ()):
             rule, inherits = _derive(base, group.optimizer, f"groups.{index}.optimizer")
             # A group keeps only its differences, so that it follows later changes to the rest.
-            own = {k: v for k, v in rule.settings().items() if k in group.optimizer or not inherits}
+            given = rule.respelled(group.optimizer)
+            own = {k: v for k, v in rule.settings().items() if k in given or not inherits}
             self._groups.append(group.model_copy(update={"optimizer": own}))
             self.rules.append(rule)
             self._inherits.append(inherits)
@@ -130,11 +131,11 @@ class Policy:
         overrides: dict[str, Any] = {}
         if optimizer and self._inherits[group]:
             own = self._groups[group - 1].optimizer if group else {}
-            overrides = {key: value for key, value in optimizer.items() if key not in own}
+            overrides = {key: value for key, value in rule.respelled(optimizer).items() if key not in own}
         if "lr" in optimizer:
             overrides["lr"] = optimizer["lr"]
         if extra:
-            overrides |= extra.optimizer
+            overrides |= rule.respelled(extra.optimizer, "groups.optimizer")
         if overrides:
             rule = _override(rule, overrides, "groups.optimizer" if extra else "optimizer")
         return rule, "lr" in overrides

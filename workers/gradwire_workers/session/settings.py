@@ -1,8 +1,10 @@
 """A session's settings, as users write them."""
 
+import json
+import re
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
 from gradwire_workers.federation.settings import Federation
 from gradwire_workers.runtime.schema import Count, Model, NonNegative, Positive
@@ -10,7 +12,32 @@ from gradwire_workers.runtime.schema import Count, Model, NonNegative, Positive
 Pattern = Annotated[str, Field(min_length=1, max_length=4096)]
 FloatName = Literal["float64", "float32", "float16", "bfloat16"]
 
+Tied = Annotated[
+    dict[Pattern, Pattern],
+    Field(max_length=100_000, description="Maps the second name of each tied weight to its first."),
+]
+
 MOST_KEPT = 10_000
+_MOST_METADATA_BYTES = 256 << 10
+_KERAS_CLIPS = {"clipvalue": "value", "clipnorm": "norm", "global_clipnorm": "global_norm"}
+
+
+def _in_our_names(given: dict[str, Any]) -> dict[str, Any]:
+    """What can be respelled before the rule is known. `rules.spellings` does the rest."""
+    if str(given.get("preset")).lower() == "keras" and isinstance(given.get("name"), str):
+        given = given | {"name": re.sub(r"_\d+$|_", "", given["name"])}  # Keras's second AdamW is "adam_w_1".
+    if "learning_rate" in given and "lr" in given:
+        raise ValueError("learning_rate and lr are two names for one setting; give only one")
+    return {"lr" if name == "learning_rate" else name: value for name, value in given.items()}
+
+
+def _within_limit(metadata: dict[str, Any]) -> dict[str, Any]:
+    if len(json.dumps(metadata)) > _MOST_METADATA_BYTES:
+        raise ValueError(f"it may have at most {_MOST_METADATA_BYTES} bytes")
+    return metadata
+
+
+Optimizer = Annotated[dict[str, Any], AfterValidator(_in_our_names)]
 
 # BatchNorm's statistics, as torch, Keras and Flax name them.
 BATCH_NORM_BUFFERS = [
@@ -30,7 +57,7 @@ class Group(Model):
     """Tensors with hyperparameters, or a rule, of their own."""
 
     match: list[Pattern] = Field(min_length=1, description="Names, or patterns with `*`, `?` and `[...]`.")
-    optimizer: dict[str, Any] = Field({}, description="What differs from the session's `optimizer`.")
+    optimizer: Optimizer = Field({}, description="What differs from the session's `optimizer`.")
 
 
 class Clip(Model):
@@ -59,7 +86,7 @@ class Keep(Model):
 class Changes(Model):
     """The settings that can change in a running session. `null` turns one off."""
 
-    optimizer: dict[str, Any] = Field(
+    optimizer: Optimizer = Field(
         {},
         description="The rule's `name`, a `preset` and hyperparameters: see `GET /v1/optimizers`.",
         examples=[{"name": "adam", "lr": 0.1}],
@@ -80,10 +107,28 @@ class Changes(Model):
     script_owns_lr: bool = Field(
         False, description="Tells tools to change `lr_scale`, and not the rate itself."
     )
+    metadata: Annotated[dict[str, Any], AfterValidator(_within_limit)] | None = Field(
+        None, description="Any JSON up to 256 KiB, such as a model's configuration. Sites can read it."
+    )
     keep: Keep | None = None
     ttl_s: Annotated[float, Field(gt=0, le=1e10)] | None = Field(
         None, description="The session is deleted this long after its last write."
     )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _clip_as_keras_gives_it(cls, given: Any) -> Any:
+        """A Keras optimizer's configuration holds its clipping."""
+        optimizer = given.get("optimizer") if isinstance(given, dict) else None
+        if (
+            not isinstance(optimizer, dict)
+            or str(optimizer.get("preset")).lower() != "keras"
+            or given.get("clip")
+        ):
+            return given
+        clip = {ours: optimizer[theirs] for theirs, ours in _KERAS_CLIPS.items() if optimizer.get(theirs)}
+        rest = {name: value for name, value in optimizer.items() if name not in _KERAS_CLIPS}
+        return {**given, "optimizer": rest, "clip": clip} if clip else given
 
 
 class Settings(Changes):
@@ -95,6 +140,7 @@ class Settings(Changes):
     default_buffers: bool = Field(
         True, description="Whether the statistics of BatchNorm and of Keras's Normalization are buffers."
     )
+    tied: Tied = {}
     dtype: FloatName = Field("float64", description="The dtype of tensors first given as JSON.")
 
 

@@ -15,7 +15,8 @@ from gradwire_workers.session.policy import Policy, policy_of
 FORMAT = 2
 TENSOR_OVERHEAD_BYTES = 512
 _KEPT_REPLY_BYTES = 64 << 20
-_MASTERS = BY_CODE | dict.fromkeys(("F16", "BF16"), FLOATS["F32"])
+_MASTERS = BY_CODE | {code: FLOATS["F32"] for code, dtype in FLOATS.items() if dtype.itemsize < 4}
+_MASTERS |= {"F8_E8M0": FLOATS["F32"], "F4": BY_CODE["U8"]}  # A GPU's arrays cannot have these dtypes.
 
 
 class TensorInfo(msgspec.Struct, frozen=True, array_like=True, gc=False):
@@ -35,7 +36,7 @@ class TensorInfo(msgspec.Struct, frozen=True, array_like=True, gc=False):
 
     @property
     def master(self) -> DType:
-        """The dtype that it is kept in: small updates would vanish in a 16-bit float."""
+        """The dtype that it is kept in: small updates would vanish in a narrower float."""
         return _MASTERS[self.code]
 
 
@@ -72,9 +73,8 @@ class Label(msgspec.Struct, frozen=True):
 class Keeping(msgspec.Struct, frozen=True):
     """How far back the `keep` setting reaches. It cannot keep what had gone when it was set."""
 
-    last_from: int = 0
-    every_from: int = 0
-    earlier: list[tuple[int, int, int]] = []  # Ranges of older multiples, which an earlier setting had kept.
+    since: int = 0  # the version at which it was set
+    inherited: list[int] = []  # the older ones that it then took over
 
 
 class Session(msgspec.Struct, frozen=True):

@@ -37,6 +37,7 @@ _PANELS: dict[str, dict[str, Any]] = {
         "rewind": versions.rewind,
         "rm": changing.remove,
         "export": changing.export,
+        "download": changing.download,
         "import": changing.restore,
         "backup": backups.backup,
         "restore": backups.restore,

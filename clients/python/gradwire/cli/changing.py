@@ -31,17 +31,20 @@ def create(
     name: Name,
     assignments: Assignments = None,
     files: Annotated[
-        list[Path] | None, typer.Option("--settings", "-s", help="A JSON or TOML file. It may be repeated.")
+        list[Path] | None,
+        typer.Option("--settings", "-s", help="A JSON, TOML or YAML file. It may be repeated."),
     ] = None,
     model: Annotated[
-        list[Path] | None, typer.Option("--model", "-m", help="A safetensors file. Repeat it for each shard.")
+        list[Path] | None, typer.Option("--model", "-m", help="A model's folder, index or safetensors file.")
     ] = None,
     if_exists: IfExists = WhenTaken.error,
     as_json: AsJson = False,
     url: Url = None,
 ) -> None:
     """Create a session from settings and a model's first parameters."""
-    from gradwire.cli.model import inline_parameters, read_model  # NumPy would slow `--help` down
+    # NumPy would slow `--help` down.
+    from gradwire import _published
+    from gradwire.cli.model import inline_parameters
 
     given = settings.assigned(assignments, settings.read_files(files or []), {})
     if "parameters" in given:
@@ -49,7 +52,7 @@ def create(
             raise Invalid("the settings hold parameters, and so does --model; give only one")
         given["parameters"] = inline_parameters(given["parameters"], given.get("dtype", "float64"))
     elif model:
-        given["parameters"] = read_model(model)
+        given = _published.with_files(given, model[0]) | {"parameters": _published.read(model)}
     with gradwire.Client(url) as client:
         with output.transfer(name) as progress:
             session = client.create(name, if_exists=if_exists.value, progress=progress, **given)
@@ -148,6 +151,20 @@ def export(
     with gradwire.Client(url) as client, output.transfer(name) as progress:
         client.session(name).save(file, version=version, progress=progress)
     output.say(f"wrote {file} ({output.size(file.stat().st_size)})")
+
+
+def download(
+    name: Name,
+    folder: Annotated[Path, typer.Argument(help="A new or empty folder.", show_default=False)],
+    version: AtVersion = None,
+    url: Url = None,
+) -> None:
+    """Save a session's model as a folder that from_pretrained loads."""
+    if folder.exists() and any(folder.iterdir()):
+        raise AlreadyExists(f"{folder} is not empty; give the model a folder of its own")
+    with gradwire.Client(url) as client, output.transfer(name) as progress:
+        client.session(name).save_model(folder, version=version, progress=progress)
+    output.say(f"wrote {', '.join(sorted(file.name for file in folder.iterdir()))} in {folder}")
 
 
 def restore(

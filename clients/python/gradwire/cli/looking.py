@@ -59,10 +59,11 @@ def show(name: Name, as_json: AsJson = False, url: Url = None) -> None:
         **status["settings"],
         # The tensors' table shows what these patterns matched.
         **dict.fromkeys(("buffers", "default_buffers", "frozen")),
+        "metadata": sorted(status["settings"]["metadata"] or ()),  # Its values may be whole files.
         "round": status.get("round") and _round(status["round"]),
         "privacy": status.get("privacy"),
     }
-    output.table(["", ""], ([key, output.shown(v)] for key, v in facts.items() if v not in (None, [])))
+    output.table(["", ""], ([key, output.shown(v)] for key, v in facts.items() if v not in (None, [], {})))
     if tensors:
         print()
         output.table(

@@ -1,37 +1,11 @@
-"""A new session's first parameters, from a safetensors file or from the settings."""
+"""A new session's first parameters, when the settings hold them."""
 
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from gradwire import codec
 from gradwire.dtypes import BY_NAME, Tensor
-from gradwire.errors import Error, Invalid
-
-
-def read_model(paths: list[Path]) -> dict[str, Tensor]:
-    """The tensors of a model's safetensors files, which stay on disk until they are sent."""
-    tensors: dict[str, Tensor] = {}
-    sources: dict[str, Path] = {}
-    for path in dict.fromkeys(paths):
-        for name, tensor in _read_file(path).items():
-            if name in tensors:
-                raise Invalid(f"{sources[name]} and {path} both hold the tensor {name!r}")
-            tensors[name] = tensor
-            sources[name] = path
-    return tensors
-
-
-def _read_file(path: Path) -> dict[str, Tensor]:
-    try:
-        body = np.memmap(path, mode="r") if path.stat().st_size else np.empty(0, np.uint8)
-        tensors = codec.decode(body)[1]
-    except Error as error:
-        raise Invalid(f"{path}: {error.detail.replace('the body', 'it')}") from None
-    if any(name.startswith("@") for name in tensors):
-        raise Invalid(f"{path} is a checkpoint, with an optimizer's state; use `gradwire import`")
-    return tensors
+from gradwire.errors import Invalid
 
 
 def inline_parameters(given: Any, dtype: str) -> dict[str, Tensor]:

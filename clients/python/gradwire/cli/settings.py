@@ -3,7 +3,7 @@
 import json
 import re
 import tomllib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -36,12 +36,26 @@ def _read_file(path: Path) -> dict[str, Any]:
     try:
         # Windows editors and shells add a byte-order mark, or write UTF-16.
         text = data.decode(json.detect_encoding(data))
-        settings = tomllib.loads(text) if path.suffix.lower() == ".toml" else json.loads(text)
+        readers: dict[str, Callable[[str], Any]] = {
+            ".toml": tomllib.loads,
+            ".yaml": _read_yaml,
+            ".yml": _read_yaml,
+        }
+        settings = readers.get(path.suffix.lower(), json.loads)(text)
     except (ValueError, RecursionError) as error:
-        raise Invalid(f"{path}: {error}; settings are JSON, or TOML in a .toml file") from None
+        raise Invalid(f"{path}: {error}; settings are JSON, unless the file ends in .toml or .yaml") from None
     if not isinstance(settings, dict):
         raise Invalid(f'{path}: settings are an object, such as {{"optimizer": {{"name": "adam"}}}}')
     return settings
+
+
+def _read_yaml(text: str) -> Any:
+    import yaml  # It would slow every other command down.
+
+    try:
+        return yaml.safe_load(text)
+    except yaml.YAMLError as error:
+        raise ValueError(" ".join(str(error).split())) from None
 
 
 class _Part(dict[str, Any]):
@@ -52,7 +66,10 @@ def assigned(
     assignments: Sequence[str] | None, start: Mapping[str, Any], current: Mapping[str, Any]
 ) -> dict[str, Any]:
     """`start` with the assignments made. `current` is a running session's settings, if there is one."""
-    settings = dict(start)
+    settings: dict[str, Any] = {
+        key: {"name": value} if key in _NAMED and isinstance(value, str) else value
+        for key, value in start.items()
+    }
     for path, value in map(_parse, assignments or ()):
         if path[0] not in current and path[0] in current.get("optimizer", ()):
             path.insert(0, "optimizer")
@@ -61,6 +78,8 @@ def assigned(
             if not isinstance(holder.get(key), dict):
                 holder[key] = _Part()
             holder = holder[key]
+        if path == ["optimizer", "lr"]:
+            holder.pop("learning_rate", None)  # A file's, which this overrules.
         holder[path[-1]] = value
     if misplaced := settings.keys() & _NOT_SETTINGS:
         raise Invalid(f"{min(misplaced)!r} is not a setting")
@@ -82,7 +101,7 @@ def _parse(assignment: str) -> tuple[list[str], Any]:
     if not (equals and text and all(path)):
         raise typer.BadParameter(f"{assignment!r} is not SETTING=VALUE, such as lr=0.01.")
     value = _value(name, text)
-    if name == "lr":
+    if name in ("lr", "learning_rate", "optimizer.learning_rate"):
         return ["optimizer", "lr"], value
     return [*path, "name"] if name in _NAMED and isinstance(value, str) else path, value
 

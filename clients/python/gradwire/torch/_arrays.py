@@ -1,14 +1,21 @@
 """Between torch tensors and the SDK's arrays, sharing memory where both are on the host."""
 
 import zlib
+from collections.abc import Hashable
 
 import numpy as np
 import torch
 
-from gradwire.dtypes import FLOATS, Tensor
+from gradwire.dtypes import BY_NAME, Tensor
 from gradwire.errors import Invalid
 
-_BF16 = FLOATS["BF16"]
+# The dtypes that NumPy itself lacks. They pass between the two libraries as integers.
+_EXTENDED = {
+    getattr(torch, name): dtype
+    for name, dtype in BY_NAME.items()
+    if hasattr(torch, name) and dtype.isbuiltin != 1 and name.startswith(("bfloat", "float"))
+}
+_FROM_EXTENDED = {dtype: own for own, dtype in _EXTENDED.items()}
 _SMALL_BYTES = 1 << 14
 _BLOCK = 1 << 18
 
@@ -16,8 +23,9 @@ _BLOCK = 1 << 18
 def to_array(tensor: torch.Tensor) -> Tensor:
     """A view of a CPU tensor, or a copy of any other. Complex numbers are pairs, as in torch's optimizers."""
     try:
-        if tensor.dtype is torch.bfloat16:
-            return tensor.detach().view(torch.int16).numpy(force=True).view(_BF16)
+        if tensor.dtype in _EXTENDED:
+            bits = tensor.detach().view(torch.int16 if tensor.itemsize == 2 else torch.int8)
+            return bits.numpy(force=True).view(_EXTENDED[tensor.dtype])
         if tensor.is_complex():
             tensor = torch.view_as_real(tensor.resolve_conj())
         return tensor.numpy(force=True)
@@ -29,10 +37,16 @@ def to_array(tensor: torch.Tensor) -> Tensor:
 def to_tensor(array: Tensor, like: torch.Tensor) -> torch.Tensor:
     """`array` as a CPU tensor, which is complex if `like` is."""
     array = np.require(array, requirements=("C", "A", "W"))
-    if array.dtype == _BF16:
-        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    if array.dtype in _FROM_EXTENDED:
+        return torch.from_numpy(array.view(f"i{array.itemsize}")).view(_FROM_EXTENDED[array.dtype])
     tensor = torch.from_numpy(array)
-    return torch.view_as_complex(tensor) if like.is_complex() else tensor
+    return torch.view_as_complex(tensor) if like.is_complex() and not tensor.is_complex() else tensor
+
+
+def place_of(tensor: torch.Tensor) -> Hashable:
+    """Equal for two tensors only if they are the same elements of the same memory."""
+    address = tensor.data_ptr() if tensor.layout is torch.strided and tensor.numel() else 0
+    return (tensor.device, address, tensor.dtype, tensor.shape, tensor.stride()) if address else id(tensor)
 
 
 def shape_of(tensor: torch.Tensor) -> tuple[int, ...]:

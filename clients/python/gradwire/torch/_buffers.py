@@ -35,7 +35,12 @@ class Buffers:
 
     def arrays(self) -> dict[str, Tensor]:
         tensors = {name: module._buffers[own] for name, (module, own) in self._places.items()}
-        return {name: to_array(tensor) for name, tensor in tensors.items() if tensor is not None}
+        # Copies, since torch can no longer resize a tensor that NumPy has had a view of.
+        return {
+            name: to_array(tensor.detach().to("cpu", copy=True))
+            for name, tensor in tensors.items()
+            if tensor is not None
+        }
 
     def changed(self) -> dict[str, Tensor]:
         stored = self._stored
@@ -54,7 +59,7 @@ class Buffers:
 
     def take(self, arrays: Mapping[str, Tensor]) -> None:
         """Writes the session's values into the model."""
-        self._displaced = {name: array.copy() for name, array in self.arrays().items() if name in arrays}
+        self._displaced = {name: array for name, array in self.arrays().items() if name in arrays}
         self._write(arrays)
         self.remember(arrays)
 

@@ -1,14 +1,13 @@
 """The names of a model's tensors, which are the same whether or not it is wrapped."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 import torch
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
 from gradwire.errors import Invalid
-
-# The attributes under which torch.compile, activation checkpointing and FSDP hold what they wrap.
-_WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+from gradwire.spelling import WRAPPERS
 
 
 def modules_of(model: torch.nn.Module, prefix: str = "") -> Iterator[tuple[str, torch.nn.Module]]:
@@ -19,7 +18,20 @@ def modules_of(model: torch.nn.Module, prefix: str = "") -> Iterator[tuple[str, 
     is_parallel = isinstance(model, DataParallel | DistributedDataParallel)
     for name, child in model._modules.items():
         if child is not None:
-            yield from modules_of(child, prefix if is_parallel or name in _WRAPPED else f"{prefix}{name}.")
+            yield from modules_of(child, prefix if is_parallel or name in WRAPPERS else f"{prefix}{name}.")
+
+
+def unwrapped_names(model: torch.nn.Module, names: Iterable[str]) -> Iterator[str]:
+    """Those of the model's `state_dict`, without its wrappers."""
+    for name in names:
+        module: Any = model
+        kept = []
+        for part in name.split("."):
+            is_parallel = isinstance(module, DataParallel | DistributedDataParallel)
+            if part not in WRAPPERS and not (is_parallel and part == "module"):
+                kept.append(part)
+            module = getattr(module, "_modules", {}).get(part)
+        yield ".".join(kept)
 
 
 def parameter_names(model: torch.nn.Module | None) -> dict[int, str]:

@@ -14,10 +14,31 @@ from gradwire.errors import Conflict, Invalid
 
 Group: TypeAlias = dict[str, Any]
 
-_CLASSES = (
-    *(optim.Adadelta, optim.Adafactor, optim.Adagrad, optim.Adam, optim.Adamax, optim.AdamW, optim.ASGD),
-    *(optim.Muon, optim.NAdam, optim.RAdam, optim.RMSprop, optim.Rprop, optim.SGD, optim.SparseAdam),
-)
+_NAMES = "Adadelta Adafactor Adagrad Adam Adamax AdamW ASGD Muon NAdam RAdam RMSprop Rprop SGD SparseAdam"
+_CLASSES = tuple(getattr(optim, name) for name in _NAMES.split() if hasattr(optim, name))  # Muon came in 2.9.
+_OPTIONS = {
+    *("lr", "weight_decay", "decoupled_weight_decay", "maximize", "eps", "betas", "amsgrad", "rho", "alpha"),
+    *(
+        "momentum",
+        "dampening",
+        "nesterov",
+        "centered",
+        "lr_decay",
+        "initial_accumulator_value",
+        "lambd",
+        "t0",
+    ),
+    *(
+        "momentum_decay",
+        "etas",
+        "step_sizes",
+        "beta2_decay",
+        "d",
+        "ns_coefficients",
+        "ns_steps",
+        "adjust_lr_fn",
+    ),
+}
 _ROUNDING = 1e-12
 _NOT_ARITHMETIC = {"params", "foreach", "fused", "capturable", "differentiable"}
 
@@ -25,7 +46,7 @@ _NOT_ARITHMETIC = {"params", "foreach", "fused", "capturable", "differentiable"}
 def torch_class(optimizer: object) -> type[optim.Optimizer]:
     """The class of torch.optim whose arithmetic `optimizer` has, if the service has it too."""
     kind = type(optimizer)
-    base = next((base for base in kind.__mro__ if base in _CLASSES), None)
+    base: type[optim.Optimizer] | None = next((base for base in kind.__mro__ if base in _CLASSES), None)
     if base is None or not isinstance(optimizer, optim.Optimizer):
         known = ", ".join(known.__name__ for known in _CLASSES)
         raise Invalid(f"{kind.__name__} cannot run remotely; these classes of torch.optim can: {known}")
@@ -90,7 +111,9 @@ class Hyperparameters:
     ) -> None:
         self._rule = {"name": kind.__name__.lower(), "preset": "torch"}
         self._names = names
-        keys = inspect.signature(kind).parameters.keys() - _NOT_ARITHMETIC
+        options = inspect.signature(kind).parameters
+        keys = options.keys() & _OPTIONS
+        self._newer = {name: options[name].default for name in options.keys() - _OPTIONS - _NOT_ARITHMETIC}
         self._fixed = {}
         if kind is optim.Adagrad:  # which reads this one from its defaults, whatever a group says
             start = "initial_accumulator_value"
@@ -101,6 +124,9 @@ class Hyperparameters:
         self._ungrouped = False
 
     def _values(self, group: Group) -> dict[str, Any]:
+        for option, default in self._newer.items():
+            if group.get(option, default) != default:
+                raise Invalid(f"the service does not have torch's option {option}; leave it at {default!r}")
         values = {key: _plain(group[key]) for key in self._keys} | self._fixed
         lr = values["lr"]
         if isinstance(lr, float) and -_ROUNDING < lr < 0:  # LinearLR can round to just below its final 0.

@@ -17,7 +17,7 @@ State: TypeAlias = defaultdict[torch.Tensor, Any]
 
 # The numbers that torch keeps as 0-d tensors, and the service as a tensor's `memory`.
 _SCALARS = ("mu_product", "eta", "mu")
-_UNCOUNTED = (optim.SGD, optim.Muon)
+_UNCOUNTED = ("SGD", "Muon")
 
 
 def read(checkpoint: Tensor, kind: type[optim.Optimizer], parameters: Mapping[str, torch.Tensor]) -> State:
@@ -35,7 +35,7 @@ def read(checkpoint: Tensor, kind: type[optim.Optimizer], parameters: Mapping[st
         entry = state[parameter]
         if kind is optim.SparseAdam:
             entry["step"] = progress["steps"]
-        elif kind not in _UNCOUNTED:
+        elif kind.__name__ not in _UNCOUNTED:
             entry["step"] = _scalar(progress["steps"])
         entry |= {key: _scalar(value) for key, value in progress["memory"].items() if key in _SCALARS}
         for slot, array in slots[name].items():

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch.optim import Optimizer
 
-from gradwire import _adapters, codec
+from gradwire import _adapters, codec, spelling
 from gradwire.client import Client
 from gradwire.dtypes import Tensor, is_float
 from gradwire.errors import Conflict, Stale
@@ -67,6 +67,7 @@ class SessionSync:
         self._dropped: _state.State = defaultdict(dict)  # torch keeps a parameter's state for its return
         self._outdated = _adapters.Outdated()
         self._displaced: Displaced | None = None
+        self._model = model
         self.weights = Weights(optimizer.param_groups, model=model)
         self.buffers = Buffers(model)
         self._hyperparameters = Hyperparameters(kind, optimizer, self.weights.names)
@@ -84,6 +85,9 @@ class SessionSync:
         if status is None:
             self._create(optimizer, state, extras, if_exists, settings)
             return
+        spelled = spelling.speller(status["tensors"], {})
+        self.weights = weights = Weights(optimizer.param_groups, model=self._model, spelled=spelled)
+        self._hyperparameters = Hyperparameters(self.kind, optimizer, weights.names)
         displaced = Displaced()
         with displaced.pulling(weights, weights.parameters):
             self.pull(**({} if status["settings"]["script_owns_lr"] else {"script_owns_lr": True}) | settings)

@@ -18,7 +18,7 @@ from gradwire.torch._sync import SessionSync
 _STRUCTURE = ("params", "param_names")
 
 
-class _Torch(_trees.Foreign):
+class TorchTypes(_trees.Foreign):
     def simplified(self, value: Any) -> Any | None:
         if isinstance(value, torch.dtype | torch.device):
             return [type(value).__name__, str(value)]
@@ -92,12 +92,12 @@ def capture(
         "model": sync.buffers.unstored(),
         "generators": generators(),
     }
-    return _trees.pack(state, _Torch())
+    return _trees.pack(state, TorchTypes())
 
 
 def opened(packed: Tensor, optimizer: Optimizer) -> dict[str, Any]:
     """What `capture` made, once it is known to fit the optimizer."""
-    state: dict[str, Any] = _trees.unpack(packed, _Torch())
+    state: dict[str, Any] = _trees.unpack(packed, TorchTypes())
     sizes = [len(group["params"]) for group in optimizer.param_groups]
     if state["sizes"] != sizes:
         raise Conflict(

@@ -3,7 +3,7 @@
 An edit through `p.data` leaves no trace in torch, so only comparing with that copy finds it.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
 
@@ -81,12 +81,18 @@ class _Weight:
 class Weights:
     """`extends` says that these are the groups of `earlier`, and perhaps more.
 
-    Those keep their names, although loading a `state_dict` brings its own.
+    Those keep their names, although loading a `state_dict` brings its own. `spelled` gives a name as a
+    resumed session has it.
     """
 
     def __init__(
-        self, groups: Sequence[Group], earlier: "Weights | None" = None, model: torch.nn.Module | None = None
+        self,
+        groups: Sequence[Group],
+        earlier: "Weights | None" = None,
+        model: torch.nn.Module | None = None,
+        spelled: Callable[[str], str] = str,
     ) -> None:
+        self._spelled: Callable[[str], str] = earlier._spelled if earlier else spelled
         self._model: torch.nn.Module | None = earlier._model if earlier else model
         self._ids: list[list[int]] = [list(map(id, group["params"])) for group in groups]
         kept = earlier if earlier and self._ids[: len(earlier._ids)] == earlier._ids else None
@@ -94,7 +100,8 @@ class Weights:
         before = earlier.parameters if earlier else {}
         known = {id(parameter): name for name, parameter in before.items() if not name.isdecimal()}
         known |= parameter_names(self._model)
-        self.names: list[list[str]] = _names(groups, kept.names if kept else [], known)
+        names = _names(groups, kept.names if kept else [], known)
+        self.names: list[list[str]] = [list(map(self._spelled, own)) for own in names]
         self.parameters: dict[str, torch.Tensor] = dict(
             zip(chain(*self.names), chain(*(group["params"] for group in groups)), strict=True)
         )

@@ -7,21 +7,31 @@ from typing import Any
 import numpy as np
 import torch
 
-from gradwire._bodies import Frozen
+from gradwire import spelling
+from gradwire._bodies import Frozen, as_array
 from gradwire.dtypes import Tensor
 from gradwire.errors import Invalid
-from gradwire.torch._arrays import shape_of, to_array, to_tensor
+from gradwire.torch._arrays import place_of, shape_of, to_array, to_tensor
+from gradwire.torch._names import unwrapped_names
+
+
+def _state_of(model: torch.nn.Module) -> dict[str, tuple[str, torch.Tensor]]:
+    """The tensors of the model's `state_dict` by their unwrapped names, each with its name there."""
+    if not isinstance(model, torch.nn.Module):
+        raise Invalid(f"the model is a torch.nn.Module, not a {type(model).__name__}")
+    state = {
+        name: each
+        for name, each in model.state_dict(keep_vars=True).items()
+        if isinstance(each, torch.Tensor)
+    }
+    return dict(zip(unwrapped_names(model, state), state.items(), strict=True))
 
 
 def _distinct(model: torch.nn.Module) -> list[tuple[list[str], torch.Tensor]]:
-    """Each tensor of the model's `state_dict` once, with all its names."""
-    if not isinstance(model, torch.nn.Module):
-        raise Invalid(f"the model is a torch.nn.Module, not a {type(model).__name__}")
+    """Each of those tensors once, with all its names."""
     found: dict[Hashable, tuple[list[str], torch.Tensor]] = {}
-    for name, tensor in model.state_dict(keep_vars=True).items():
-        if isinstance(tensor, torch.Tensor):
-            place = (tensor.device, tensor.data_ptr() or id(tensor), tensor.dtype, tensor.shape)
-            found.setdefault((*place, tensor.stride()), ([], tensor))[0].append(name)
+    for name, (_, tensor) in _state_of(model).items():
+        found.setdefault(place_of(tensor), ([], tensor))[0].append(name)
     return list(found.values())
 
 
@@ -58,18 +68,27 @@ def frozen_of(model: torch.nn.Module) -> list[str]:
 def load(model: torch.nn.Module, parameters: Mapping[str, Any], *, strict: bool = True) -> None:
     """Copies `parameters` into a model, which keeps its devices and dtypes, or changes nothing and raises.
 
-    A tied weight may come under any of its names. Unless `strict`, some of the model's tensors may be absent.
+    A tied weight may come under any of its names, and any name with or without the prefixes of wrappers.
+    Unless `strict`, some of the model's tensors may be absent.
     """
     if not isinstance(parameters, Mapping):
         raise Invalid(f"parameters are a mapping of name to array, not a {type(parameters).__name__}")
+    state = _state_of(model)
+    arrays = {name: as_array(name, value) for name, value in parameters.items()}
+    parameters = spelling.respelled(arrays, spelling.speller(state, {}))
     loaded: dict[str, torch.Tensor] = {}
     for names, tensor in _distinct(model):
-        given = [np.asarray(parameters[name]) for name in names if name in parameters]
+        given = [parameters[name] for name in names if name in parameters]
         if not given:
             if strict:
                 raise Invalid(f"the model's {names[0]!r} is not given; strict=False loads the rest")
             continue
-        if given[0].shape != shape_of(tensor):
+        # A quantization observer's buffer gets its shape from the first batch, or from what it loads.
+        is_unsized = not isinstance(tensor, torch.nn.Parameter) and tensor.numel() <= 1
+        if (
+            given[0].shape != (tensor.shape if np.iscomplexobj(given[0]) else shape_of(tensor))
+            and not is_unsized
+        ):
             raise Invalid(
                 f"{names[0]!r} has shape {list(given[0].shape)}, and {list(shape_of(tensor))} in the model"
             )
@@ -78,4 +97,7 @@ def load(model: torch.nn.Module, parameters: Mapping[str, Any], *, strict: bool 
         loaded |= dict.fromkeys(names, to_tensor(given[0], tensor))
     if unknown := parameters.keys() - loaded.keys():
         raise Invalid(f"the model has no tensor {min(unknown)!r}")
-    model.load_state_dict(loaded, strict=False)
+    # Modules read their version from the metadata, and would otherwise look for the names of an old format.
+    whole = model.state_dict()
+    whole.update({state[name][0]: tensor for name, tensor in loaded.items()})
+    model.load_state_dict(whole, strict=False)

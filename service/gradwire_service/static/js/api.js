@@ -8,7 +8,11 @@ let clockOffsetS = 0;
 /** The server's time, in seconds. Ages and deadlines would be wrong by this machine's clock. */
 export const now = () => Date.now() / 1000 + clockOffsetS;
 
-export const sessionPath = (name, rest = "") => `sessions/${encodeURIComponent(name)}${rest}`;
+/** A proxy may decode an escaped slash, so a name that holds one goes in the query. */
+export function sessionPath(name, rest = "") {
+  const escaped = encodeURIComponent(name);
+  return /[/\\]/.test(name) ? `sessions/-${rest}?name=${escaped}` : `sessions/${escaped}${rest}`;
+}
 
 /** The key lasts as long as the tab, and is sent only as a header. */
 export const hasKey = () => Boolean(sessionStorage.key);
@@ -22,7 +26,7 @@ async function send(path, { method = "GET", query, body, signal }, key) {
     ...(key && { Authorization: `Bearer ${key}` }),
     ...(body && { "Content-Type": "application/json" }),
   };
-  const url = `v1/${path}${query ? `?${new URLSearchParams(query)}` : ""}`;
+  const url = `v1/${path}${query ? `${path.includes("?") ? "&" : "?"}${new URLSearchParams(query)}` : ""}`;
   try {
     return await fetch(url, {
       method,

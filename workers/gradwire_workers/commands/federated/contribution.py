@@ -119,7 +119,7 @@ def _check_tensor(session: Session, inputs: Inputs, field: str, name: str, block
     checks.fit_shape(inputs, field, name, info.shape)
     tensor = inputs[field][name]
     if field in ("parameters", "buffers"):
-        checks.require_range(field, name, tensor, info.dtype)
+        checks.require_fit(field, name, tensor, info)
     elif name in inputs["scales"]:
         checks.require_range(field, name, tensor, np.dtype(np.int8))
         checks.fit_shape(inputs, "scales", name, (-(-tensor.size // block_size),))

@@ -4,6 +4,7 @@ import math
 
 from gradwire.dtypes import LARGEST, is_float
 from gradwire.errors import NotFinite
+from gradwire_workers.backends import Array
 from gradwire_workers.commands import requests
 from gradwire_workers.commands.decision import Request
 from gradwire_workers.commands.federated import quorum
@@ -44,13 +45,24 @@ def refuse(
         return
     for name, term in terms.of(session, request.arrays, request.inputs, request.fields.block_size, limits):
         if session.tensors[name].buffer:
-            term = Term(term.backend, term.value, request.arrays["parameters"][name].reshape(-1))
+            term = _change_of_buffer(term, request.arrays["parameters"][name].reshape(-1))
         change = term.largest()
         if change > limits[name]:
             raise NotFinite(
                 f"client {quoted(client)} has diverged: it changes {quoted(name)} by {change:.3g}, and "
                 f"more than {limits[name]:.3g} could overflow the model or its optimizer"
             )
+
+
+def _change_of_buffer(term: Term, stored: Array) -> Term:
+    """A client may leave an infinity as it is, or replace it. One that it makes is divergence."""
+    where = term.backend.xp.where
+    is_infinite = term.backend.xp.isinf(stored)
+    return Term(
+        term.backend,
+        where(term.value == stored, 0, term.value),
+        where(is_infinite | (term.value == stored), 0, stored),
+    )
 
 
 def _limit(session: Session, info: TensorInfo) -> float:

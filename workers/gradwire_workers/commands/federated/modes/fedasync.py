@@ -44,9 +44,15 @@ def move_towards(
         if not info.buffer:
             pieces.fill(backend, derived["gradients"][name], term, -rate)
         elif is_float(info.dtype):
-            pieces.fill(backend, derived["parameters"][name], _between(Term(backend, stored), term, rate))
+            # No share of the way leads out of an infinity, so there the client's value stands, with no pull.
+            is_infinite = backend.xp.isinf(stored)
+            start = Term(backend, backend.xp.where(is_infinite, term.value, stored))
+            pieces.fill(
+                backend, derived["parameters"][name], term if rate == 1 else _between(start, term, rate)
+            )
             if pulls:
-                pieces.fill(backend, derived["pulls"][name], Term(backend, term.value, stored), -rate)
+                ends = (backend.xp.where(is_infinite, 0, end) for end in (term.value, stored))
+                pieces.fill(backend, derived["pulls"][name], Term(backend, *ends), -rate)
         else:
             backend.download([backend.xp.maximum(stored, term.value)], [derived["parameters"][name]])
     decision = aggregate.step(session, derived, [participant])
