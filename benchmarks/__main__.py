@@ -11,7 +11,17 @@ from benchmarks import chart
 from gradwire_workers.backends import select
 
 ROOT = Path(__file__).parents[1]
-MODULES = ("steps", "storage", "interfaces", "adapters", "remote", "features", "kernels numba", "federated")
+MODULES = (
+    "steps",
+    "storage",
+    "versions",
+    "interfaces",
+    "adapters",
+    "remote",
+    "features",
+    "kernels numba",
+    "federated",
+)
 ON_A_GPU = ("kernels cuda", "devices")
 
 

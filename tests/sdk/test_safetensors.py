@@ -24,7 +24,7 @@ fields = st.dictionaries(
 @st.composite
 def tensors(draw):
     """A dtype's code, and any bits of that dtype, NaN's included."""
-    code = draw(st.sampled_from(sorted(BY_CODE)))
+    code = draw(st.sampled_from(sorted(BY_CODE.keys() - {"F4"})))  # Its shape is not its header's.
     shape = draw(array_shapes(min_dims=0, max_dims=4, min_side=0, max_side=3))
     raw = np.random.default_rng(draw(st.integers(0, 99))).integers(
         0, 2 if code == "BOOL" else 256, 8 * 81, np.uint8
@@ -104,7 +104,7 @@ W = '"w":{"dtype":"F32","shape":[1],"data_offsets":[0,4]}'
         (W.replace("[1]", "[-1]"), "cannot read 'w'"),
         (W.replace("[0,4]", "[4,0]"), "not F32 of shape"),
         (W.replace("[1]", "[0]").replace("[0,4]", "[0,0]"), "4 bytes after"),
-        (W.replace("F32", "F8_E4M3"), "use one of"),
+        (W.replace("F32", "F6_E2M3"), "use one of"),
         ('"x":' + "[" * 10**5, "cannot read"),
     ],
     ids=lambda text: text[:60],

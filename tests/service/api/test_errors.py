@@ -61,7 +61,7 @@ def test_a_refused_step_changes_nothing(http, name, body, code, words):
     [
         ({}, ["optimizer.name"]),
         ({"optimizer": {"name": "rmsprob"}}, ["did you mean 'rmsprop'"]),
-        ({"optimizer": {"name": "adam", "learning_rate": 1}}, ["did you mean 'lr'"]),
+        ({"optimizer": {"name": "adam", "lrr": 1}}, ["did you mean 'lr'"]),
         ({"optimizer": {"name": "adam"}, "clip": {"globalnorm": 1}}, ["clip", "'global_norm'"]),
         ({"optimizer": {"name": "adam"}, "params": {"w": [1]}}, ["did you mean 'parameters'"]),
         ({**SETTINGS, "groups": [{"match": ["*.bias"]}]}, ["groups.0.match", "'*.bias'"]),

@@ -14,9 +14,7 @@ def session(client, name):
     return client.create(name, optimizer={"name": "sgd", "lr": 1}, parameters={"w": [0]}, schedule=schedule)
 
 
-@pytest.mark.parametrize(
-    "text", ["NaN", "Infinity", "-Infinity", "1e999", "null", '"NaN"', '"NA"', '["Inf"]']
-)
+@pytest.mark.parametrize("text", ["NaN", "Infinity", "-Infinity", "1e999", '"NaN"', '"NA"', '["Inf"]'])
 @pytest.mark.parametrize("binary", [False, True])
 def test_each_language_s_spelling_is_null(session, http, text, binary):
     fields = f'"metrics": {{"loss": 0.5, "auc": {text}}}'

@@ -104,7 +104,7 @@ REFUSED = {
     "flat with no shape": (step("[1, 2, 3, 4, 5, 6]"), {}, 422, '{"shape"'),
     "no names": ('{"gradients": [[1, 2, 3], [4, 5, 6]]}', {}, 422, "an object of names and tensors"),
     "a misspelt field": (STEP.replace("gradients", "gradient"), {}, 422, "did you mean 'gradients'"),
-    "a misspelt setting": (STEP[:-1] + ', "optimizer": {"learning_rate": 1}}', {}, 422, "did you mean 'lr'"),
+    "a misspelt setting": (STEP[:-1] + ', "optimizer": {"lrr": 1}}', {}, 422, "did you mean 'lr'"),
     "single quotes": (STEP.replace('"', "'"), {}, 400, "double quotes"),
     "a trailing comma": (STEP[:-1] + ",}", {}, 400, "at byte 46"),
     "two documents": (f"{STEP}\n{STEP}", {}, 400, "nothing more"),

@@ -50,7 +50,7 @@ def test_an_operation(server, client, schema, name, path, method):
         # Left alone, it would hardly ever name a session that exists, or one of its tensors.
         if session and "{name}" in path:
             client.create(name, parameters={"w": np.zeros(2)}, if_exists="replace", **session)
-            case.path_parameters = {"name": name}
+            case.path_parameters = {**(case.path_parameters or {}), "name": name}
         if with_tensors and isinstance(case.body, dict) and path.endswith(("/step", "/updates")):
             tensors = ("gradients", "parameters", "rows", "deltas", "buffers", "scales")
             case.body = {k: v for k, v in case.body.items() if k not in tensors} | {

@@ -36,7 +36,7 @@ def test_the_key_and_the_settings_give_the_rule_back():
         ({"name": "adamm"}, "did you mean 'adam'"),
         ({"name": "lion", "preset": "torch"}, "lion has no preset 'torch'; known: 'optax', 'keras'"),
         ({"name": "adam", "preset": 3}, "optimizer.preset"),
-        ({"name": "adam", "learning_rate": 1}, "did you mean 'lr'"),
+        ({"name": "adam", "lrr": 1}, "did you mean 'lr'"),
         ({"name": "adam", "fused": True}, "unknown field 'fused'"),
         ({"name": "adam", "lr": -1}, "optimizer.lr"),
         ({"name": "adam", "lr": math.nan}, "optimizer.lr"),

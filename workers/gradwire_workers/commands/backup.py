@@ -45,7 +45,7 @@ class Backup(Model):
 
 class Choice(Model):
     labelled_only: bool = False
-    most_bytes: int
+    most_bytes: int = 1 << 62
 
 
 def leaves_out_round(session: Session) -> bool:
