@@ -1,4 +1,4 @@
-"""Fits a small network with Keras, under KERAS_BACKEND=jax or torch. Kill it at any moment, and run it again."""
+"""Fits a small network with Keras, under KERAS_BACKEND=jax or torch. Kill it at any moment; run it again."""
 
 import keras
 import numpy as np
