@@ -14,6 +14,7 @@ from gradwire_workers.session.arrays import Arrays, Inputs, Pending, state_name
 from gradwire_workers.session.effects.backlog import Recall
 from gradwire_workers.session.effects.federated import Accumulate, KeepContribution, KeepPulls, Release
 from gradwire_workers.session.effects.labels import DropExtras, KeepExtra
+from gradwire_workers.session.effects.masked import AddMasked
 from gradwire_workers.session.state import Session
 
 _LIMITS = {code: LARGEST[dtype] for code, dtype in FLOATS.items()}
@@ -126,6 +127,7 @@ Effect = (
     | Step
     | Recall
     | Accumulate
+    | AddMasked
     | KeepContribution
     | KeepPulls
     | Release
