@@ -9,8 +9,8 @@ PUBLIC = {
         AsyncClient AsyncRound AsyncSession Client Label LocalClient Parameters Round Session local
         AlreadyContributed AlreadyExists Conflict Damaged Error Forbidden Invalid KeyReused MethodNotAllowed
         NoRoom NotFinite NotFound NotInCohort Overloaded Stale TooLarge TooSlow Unauthorized Unavailable
-        Gone Rewound Unreadable UnsupportedMediaType""",
-    "gradwire.torch": "Remote buffers_of frozen_of load remote tensors_of",
+        BudgetSpent Gone Rewound Unreadable UnsupportedMediaType""",
+    "gradwire.torch": "Remote Site buffers_of federated frozen_of load remote tensors_of",
     "gradwire.jax": "Remote flatten remote unflatten",
     "gradwire.optax": "Transformation remote",
     "gradwire.lightning": "Callback",
@@ -28,7 +28,7 @@ CLIENT_METHODS = "close create optimizers restore restore_backup session session
 SESSION_METHODS = """
     abandon_round backup checkpoint close_round configure create_token delete fork history load parameters
     read report revoke_tokens rounds save set_cohort set_parameters status step submit tokens
-    forget keep label rewind save_model versions"""
+    evaluate evaluations events forget keep label rewind save_model versions"""
 
 
 @pytest.mark.parametrize("name", PUBLIC)
@@ -40,7 +40,8 @@ def test_a_module_exports_these_names(name):
 
 @pytest.mark.parametrize("prefix", ["", "Async"])
 @pytest.mark.parametrize(
-    ("name", "methods"), [("Client", CLIENT_METHODS), ("Session", SESSION_METHODS), ("Round", "submit")]
+    ("name", "methods"),
+    [("Client", CLIENT_METHODS), ("Session", SESSION_METHODS), ("Round", "report submit")],
 )
 def test_both_clients_have_these_methods(prefix, name, methods):
     kind = getattr(importlib.import_module("gradwire"), prefix + name)

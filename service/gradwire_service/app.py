@@ -25,7 +25,7 @@ from gradwire_workers.runtime.schema import quoted
 _log = logging.getLogger("gradwire.requests")
 
 # FastAPI's own layers add an eighth to a small step, so these routes are reached around them.
-_BUSIEST = re.compile("/v1/sessions/(?P<name>[^/]+)/(?P<last>step|updates|parameters)")
+_BUSIEST = re.compile("/v1/sessions/(?P<name>[^/]+)/(?P<last>step|updates|parameters|secure(/[a-z]+)?)")
 _NAMELESS = re.compile("/v1/sessions/-(?=/|$)")
 
 

@@ -19,6 +19,8 @@ __all__ = ["Config", "Options", "app", "open_app"]
 @asynccontextmanager
 async def open_app(config: Config, options: Options) -> AsyncIterator[ASGIApp]:
     """The app, connected to the Redis that `options` name."""
+    if config.tls_client_ca:
+        raise Invalid("only `gradwire serve` can require client certificates; set that up in your own server")
     config.check()
     async with Fleet.open(options) as fleet:
         yield build(Context(config, fleet))

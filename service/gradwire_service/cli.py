@@ -21,6 +21,10 @@ def _settings(
     api_key: Annotated[str | None, flag("api-key", "Prefer the variable: others can read flags.")] = None,
     tls_cert: Annotated[Path | None, flag("tls-cert", "A PEM certificate chain, to serve HTTPS.")] = None,
     tls_key: Annotated[Path | None, flag("tls-key", "Its private key, if in another file.")] = None,
+    tls_client_ca: Annotated[
+        Path | None,
+        flag("tls-client-ca", "Admit only clients with a certificate from these PEM authorities."),
+    ] = None,
     cors_origin: Annotated[
         list[str] | None, flag("cors-origin", "A web origin that may call the API. Repeat it, or use commas.")
     ] = None,
@@ -46,7 +50,7 @@ def _settings(
         origin.lower().rstrip("/") for origin in " ".join(cors_origin or ()).replace(",", " ").split()
     )
     key = (api_key or "").strip() or None
-    config = Config(host, port, key, origins, tls_cert, tls_key, Limits(**limits))
+    config = Config(host, port, key, origins, tls_cert, tls_key, Limits(**limits), tls_client_ca)
     options = Options(
         redis_url or "", durability.value, replicas, None if no_worker else device, memory, blobs=blobs
     )

@@ -21,12 +21,15 @@ class Config:
     tls_cert: Path | None = None
     tls_key: Path | None = None
     limits: Limits = field(default_factory=Limits)
+    tls_client_ca: Path | None = None
 
     def check(self) -> None:
         if self.api_key and not (self.api_key.isascii() and self.api_key.isprintable()):
             raise Invalid("the API key must be printable ASCII, since it travels in a header")
         if self.tls_key and not self.tls_cert:
             raise Invalid("--tls-key needs --tls-cert")
+        if self.tls_client_ca and not self.tls_cert:
+            raise Invalid("--tls-client-ca needs --tls-cert")
         for origin in self.cors_origins:
             if origin == "*" and not self.api_key:
                 raise Invalid(

@@ -116,6 +116,15 @@ def _tls(config: Config) -> ssl.SSLContext | None:
             f"cannot load --tls-cert {config.tls_cert} with --tls-key {config.tls_key or config.tls_cert}: "
             f"{error.strerror}; they must be a PEM certificate and its key, with no passphrase"
         ) from None
+    if config.tls_client_ca:
+        tls.verify_mode = ssl.CERT_REQUIRED
+        try:
+            tls.load_verify_locations(config.tls_client_ca)
+        except OSError as error:
+            raise Invalid(
+                f"cannot load --tls-client-ca {config.tls_client_ca}: {error.strerror}; "
+                "it must hold PEM certificates"
+            ) from None
     return tls
 
 

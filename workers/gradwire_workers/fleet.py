@@ -18,8 +18,9 @@ from gradwire.dtypes import Tensor
 from gradwire.errors import Damaged, Error, NoRoom, NotFound, Overloaded
 from gradwire_workers import backends
 from gradwire_workers.commands import requests, verbs
+from gradwire_workers.commands.federated import identity
 from gradwire_workers.commands.messages import Command, Reply
-from gradwire_workers.dispatch import mailbox
+from gradwire_workers.dispatch import audit, mailbox
 from gradwire_workers.dispatch.inbox import Inbox
 from gradwire_workers.dispatch.reads import Reads
 from gradwire_workers.dispatch.roster import BEAT_S, Roster
@@ -28,7 +29,7 @@ from gradwire_workers.engine.engine import Engine
 from gradwire_workers.redis.durability import Durability, connect
 from gradwire_workers.runtime import garbage, machine, names
 from gradwire_workers.runtime.tasks import Tasks
-from gradwire_workers.store import index
+from gradwire_workers.store import events, index, scores
 from gradwire_workers.store.blobs import pairing, stores
 from gradwire_workers.store.blobs.base import IN_REDIS
 from gradwire_workers.store.blobs.payload import Payload
@@ -37,11 +38,19 @@ from gradwire_workers.store.patrol import Patrol
 
 _DRAIN_S = 30.0
 _CLEAN_UP_S = 2.0
+# These seldom give a waiting site something to do, unless they change the version.
+_KEEP_THE_TURN = ("step", "contribute", "evaluate", "status", "read", "secure_view")
 
 
 def host() -> str:
     """How a worker's id starts."""
     return socket.gethostname()[:64]
+
+
+def _claimed_client(command: Command, body: Tensor) -> str | None:
+    with suppress(Error):  # The body may be what was refused.
+        return identity.claimed(command, body)
+    return command.client
 
 
 @dataclass(frozen=True)
@@ -131,19 +140,31 @@ class Fleet:
                 # The router and the link both repeat a write when in doubt.
                 with keys.borrow() as (command.key, command.sequence):
                     reply = await self._router.submit(command, payload)
-            version = reply.fields.get("version")
+            if command.verb in _KEEP_THE_TURN:
+                version = reply.fields.get("version")
             return reply
+        except Error as error:
+            if payload and verbs.VERBS[command.verb].of_site:
+                await audit.refused(self.link, command, _claimed_client(command, payload.data), error)
+            raise
         finally:
             self.reads.notify_write(command.session, version)
             if payload:
                 payload.release()
+
+    async def export(self, command: Command) -> Reply:
+        """A checkpoint or a backup. It is in the audit trail before it leaves."""
+        reply = await self.submit(command)
+        await audit.exported(self.link, command)
+        return reply
 
     async def fork(self, command: Command, body: Tensor) -> Reply:
         """Restores the checkpoint of `command.session` under the name and changes that `body` holds."""
         fields, _ = codec.decode(body)
         fork = requests.Fork.parse(fields)
         target = names.check(fork.name)
-        source = (await self.submit(Command("checkpoint", command.session, version=fork.version))).body
+        export = Command("checkpoint", command.session, version=fork.version, session_id=command.session_id)
+        source = (await self.submit(export)).body
         assert source is not None
         changes = {name: value for name, value in fields.items() if name not in ("name", "version")}
         restore = msgspec.structs.replace(
@@ -153,8 +174,14 @@ class Fleet:
             fields={"changes": changes},
             origin=command.session if fork.version is None else f"{command.session}\0{fork.version}",
             from_json=False,
+            session_id=None,
         )
-        return await self.submit(restore, self.payload(target, source))
+        reply = await self.submit(restore, self.payload(target, source))
+        if reply.status == 201 and target != command.session:
+            await audit.forked(
+                self.link, command, target, reply.fields.get("applied_version", reply.fields["version"])
+            )
+        return reply
 
     async def sessions(self, after: str, search: str, limit: int) -> dict[str, Any]:
         sessions, cursor = await index.page(self.link, after, search, limit)
@@ -165,6 +192,24 @@ class Fleet:
         if page is None:
             raise verbs.missing(session)
         return {"history": page[0], "next": page[1]}
+
+    async def events(self, session: str, after: int, limit: int) -> dict[str, Any]:
+        page = await events.page(self.link, session, after, limit)
+        if page is None:
+            raise verbs.missing(session)
+        return {"events": page[0], "next": page[1]}
+
+    async def evaluations(self, session: str, after: int) -> dict[str, Any]:
+        if await index.place(self.link, session) is None:
+            raise verbs.missing(session)
+        rows = [row for kind in scores.KINDS for row in await scores.read(self.link, session, kind, after)]
+        rows.sort(key=lambda row: (row.version, row.kind != "training"))
+        records = [
+            {"version": row.version, "kind": row.kind, "time": row.time, **msgspec.structs.asdict(site)}
+            for row in rows
+            for site in row.sites
+        ]
+        return {"evaluations": records}
 
     async def workers(self) -> list[dict[str, Any]]:
         """The live workers, as Redis knows them now."""

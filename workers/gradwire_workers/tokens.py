@@ -4,13 +4,14 @@ import base64
 import hashlib
 import secrets
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
 
 from gradwire.errors import Invalid, NotFound, TooLarge, Unauthorized
 from gradwire_workers.commands import verbs
+from gradwire_workers.commands.messages import Command
 from gradwire_workers.fleet import Fleet
 from gradwire_workers.runtime import names
 from gradwire_workers.runtime.schema import quoted
@@ -25,17 +26,23 @@ class Participant:
     session: str
     session_id: str
     client: str
+    weight: float | None = field(default=None, compare=False)
+    is_round_idle: bool = field(default=False, compare=False)
 
 
 async def issue(
-    fleet: Fleet, session: str, client: str, expires_in_s: float | None, key: str
+    fleet: Fleet, session: str, client: str, expires_in_s: float | None, weight: float | None, key: str
 ) -> dict[str, Any]:
     """A secret cannot be shown again, so a repeat under one `key` gets a second secret for the same token."""
+    if weight is not None:
+        await _require_weights(fleet, session)
     now = time.time()
     name = base64.urlsafe_b64encode(session.encode()).decode().rstrip("=")
     token = f"{PREFIX}{name}.{secrets.token_hex(24)}"
-    token_id = _digest(repr((session, client, expires_in_s, key)))[:16] if key else secrets.token_hex(8)
-    grant = store.Grant(token_id, client, now, None if expires_in_s is None else now + expires_in_s)
+    token_id = (
+        _digest(repr((session, client, expires_in_s, weight, key)))[:16] if key else secrets.token_hex(8)
+    )
+    grant = store.Grant(token_id, client, now, None if expires_in_s is None else now + expires_in_s, weight)
     outcome = await store.add(fleet.link, session, _digest(token), grant, MOST)
     if outcome == "full":
         await _live(fleet, session)
@@ -47,6 +54,15 @@ async def issue(
     return {"token": token, **msgspec.structs.asdict(grant)}
 
 
+async def _require_weights(fleet: Fleet, session: str) -> None:
+    status = await fleet.submit(Command("status", session, fields={"until_version": 0}))
+    federation = status.fields["settings"]["federation"] or {}
+    if federation.get("privacy"):
+        raise Invalid("a token cannot have a weight: under privacy all clients weigh alike")
+    if federation.get("secure"):
+        raise Invalid("a token cannot have a weight: under secure aggregation the server sees no weight")
+
+
 async def verify(fleet: Fleet, token: str) -> Participant:
     try:
         encoded = token.removeprefix(PREFIX).partition(".")[0]
@@ -56,10 +72,10 @@ async def verify(fleet: Fleet, token: str) -> Participant:
     found = await store.find(fleet.link, session, _digest(token))
     if found is None:
         raise Unauthorized("the token is unknown: mistyped, expired, revoked, or its session was deleted")
-    grant, session_id = found
+    grant = found.grant
     if not grant.is_live(time.time()):
         raise Unauthorized("the token has expired; ask for a new one")
-    return Participant(session, session_id, grant.client)
+    return Participant(session, found.session_id, grant.client, grant.weight, found.is_round_idle)
 
 
 async def describe(fleet: Fleet, session: str) -> list[dict[str, Any]]:
@@ -71,11 +87,11 @@ async def describe(fleet: Fleet, session: str) -> list[dict[str, Any]]:
 async def revoke(fleet: Fleet, session: str, client: str | None, token_id: str | None, key: str) -> None:
     """Matching nothing is an error, or a mistyped name would pass for a revocation."""
     grants = await _live(fleet, session)
-    chosen = [
-        digest
+    chosen = {
+        digest: grant
         for digest, grant in grants.items()
         if client in (None, grant.client) and token_id in (None, grant.id)
-    ]
+    }
     receipt = key and _digest(repr((client, token_id, key)))
     if not await store.revoke(fleet.link, session, chosen, receipt or secrets.token_hex(16)):
         raise NotFound(f"session {quoted(session)} has no live token for {quoted(token_id or client)}")

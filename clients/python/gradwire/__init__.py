@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from gradwire.errors import (
     AlreadyContributed,
     AlreadyExists,
+    BudgetSpent,
     Conflict,
     Damaged,
     Error,
@@ -52,6 +53,7 @@ __all__ = [
     "AsyncClient",
     "AsyncRound",
     "AsyncSession",
+    "BudgetSpent",
     "Client",
     "Conflict",
     "Damaged",

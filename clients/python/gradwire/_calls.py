@@ -23,7 +23,7 @@ IfExists: TypeAlias = Literal["error", "keep", "replace"]
 
 Version: TypeAlias = int | str  # A number, or a label.
 
-_POLL_S = 30.0
+POLL_S = 30.0
 
 
 class SessionCalls:
@@ -103,7 +103,7 @@ class SessionCalls:
             return Parameters.from_body((yield from self._call("GET", "/parameters", query=query)).body)
         end = time.monotonic() + timeout_s
         while True:
-            wait_s = min(_POLL_S, max(0.0, end - time.monotonic()))
+            wait_s = min(POLL_S, max(0.0, end - time.monotonic()))
             parameters = yield from self._poll(after, wait_s, dtype)
             if parameters is not None:
                 return parameters
@@ -114,6 +114,11 @@ class SessionCalls:
         query: Json = {"after": after, "wait": None if after is None else wait_s, "dtype": dtype}
         received = yield from self._call("GET", "/parameters", query=query, wait_s=query["wait"] or 0.0)
         return Parameters.from_body(received.body) if received.status == 200 else None
+
+    def _last_parameters(self) -> Plan[Parameters]:
+        """The current ones, for a site that wants no further round to start."""
+        received = yield from self._call("GET", "/parameters", query={"until_version": 0})
+        return Parameters.from_body(received.body)
 
     def _set_parameters(
         self,
@@ -161,6 +166,7 @@ class SessionCalls:
         session_id: str | None = None,
         weight: float | None = None,
         metrics: Mapping[str, Any] | None = None,
+        tag: str | None = None,
         key: str | None = None,
     ) -> Plan[Parameters]:
         """Contributes one of `parameters`, `deltas` (new minus base) and `gradients` to a federated session.
@@ -170,10 +176,39 @@ class SessionCalls:
         With the `session_id` from the status, a session that has been replaced since raises `Stale`.
         """
         fields: Json = {"client": client, "base_version": base_version, "weight": weight}
-        fields |= {"metrics": metrics, "block_size": block_size, "session_id": session_id}
+        fields |= {"metrics": metrics, "block_size": block_size, "session_id": session_id, "tag": tag}
         fields["tied"] = ties(parameters)
         request = body(fields, parameters, deltas=deltas, gradients=gradients, buffers=buffers, scales=scales)
         return self._tensors("POST", "/updates", request, key=key)
+
+    def _evaluate(
+        self,
+        metrics: Mapping[str, Any],
+        *,
+        version: Version,
+        weight: float | None = None,
+        client: str | int | None = None,
+        session_id: str | None = None,
+        key: str | None = None,
+    ) -> Plan[Json]:
+        """Reports one site's scores for a version, in place of any that it gave before."""
+        fields: Json = {"metrics": metrics, "version": version, "weight": weight}
+        fields |= {"client": client, "session_id": session_id}
+        return self._json("POST", "/evaluations", body(fields), key=key)
+
+    def _evaluations(self, *, after: int | None = None) -> Plan[list[Json]]:
+        """Each site's evaluations and training metrics, for the versions above `after`."""
+        return list((yield from self._json("GET", "/evaluations", query={"after": after}))["evaluations"])
+
+    def _events(self, *, after: int | None = None) -> Plan[list[Json]]:
+        """Who did what and when, oldest first. `after` is an event's `id`."""
+        events: list[Json] = []
+        while True:
+            page = yield from self._json("GET", "/events", query={"after": after})
+            events += page["events"]
+            after = page["next"]
+            if after is None:
+                return events
 
     def _steer(self, fields: Json, base_version: int | None, key: str | None) -> Plan[int]:
         request = Body.of({**fields, "base_version": base_version})
@@ -339,9 +374,16 @@ class SessionCalls:
         yield from self._call("POST", "/fork", request, query={"if_exists": if_exists}, key=key)
         return fork
 
-    def _create_token(self, client: str | int, *, expires_in_s: float | None = None) -> Plan[Json]:
-        """A participant's `token`, with its `id`. It reads this session and contributes as `client`."""
-        return self._json("POST", "/tokens", body({"client": client, "expires_in_s": expires_in_s}))
+    def _create_token(
+        self, client: str | int, *, expires_in_s: float | None = None, weight: float | None = None
+    ) -> Plan[Json]:
+        """A participant's `token`, with its `id`. It reads this session and contributes as `client`.
+
+        A `weight` replaces whatever weight that client sends.
+        """
+        return self._json(
+            "POST", "/tokens", body({"client": client, "expires_in_s": expires_in_s, "weight": weight})
+        )
 
     def _tokens(self) -> Plan[list[Json]]:
         """The live tokens, without their secrets."""

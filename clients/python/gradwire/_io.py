@@ -29,6 +29,8 @@ class Options(TypedDict, total=False):
     timeout_s: float
     retry_s: float
     ca_file: str | os.PathLike[str] | None
+    cert_file: str | os.PathLike[str] | None
+    key_file: str | os.PathLike[str] | None
 
 
 class _Connection:
@@ -41,6 +43,8 @@ class _Connection:
         timeout_s: float = 120.0,
         retry_s: float = 60.0,
         ca_file: str | os.PathLike[str] | None = None,
+        cert_file: str | os.PathLike[str] | None = None,
+        key_file: str | os.PathLike[str] | None = None,
     ) -> None:
         text = (url or os.environ.get("GRADWIRE_URL") or DEFAULT_URL).strip()
         try:
@@ -60,6 +64,12 @@ class _Connection:
             headers.append(("Authorization", f"Bearer {key}"))
         self.server = Server(str(self._url).rstrip("/"), timeout_s, retry_s, headers)
         self._ca_file = ca_file or os.environ.get("GRADWIRE_CA_FILE")
+        self._cert_file = cert_file or os.environ.get("GRADWIRE_CERT_FILE")
+        self._key_file = key_file or os.environ.get("GRADWIRE_KEY_FILE") or None
+        if self._key_file and not self._cert_file:
+            raise Invalid("key_file needs cert_file")
+        if self._url.scheme == "https" and not self._cert_file:
+            self.server.hint += " If it has --tls-client-ca, give this client a cert_file."
         local = self._url.host in ("127.0.0.1", "localhost", "::1")
         direct = local or urllib.request.proxy_bypass(self._url.host)
         proxies = {} if direct else urllib.request.getproxies()
@@ -69,7 +79,17 @@ class _Connection:
         self._plain = self._url.scheme == "http" and not self._proxy
 
     def _httpx_options(self) -> dict[str, Any]:
-        verify = ssl.create_default_context(cafile=self._ca_file) if self._ca_file else True
+        verify = (
+            ssl.create_default_context(cafile=self._ca_file) if self._ca_file else httpx.create_ssl_context()
+        )
+        if self._cert_file:
+            try:
+                verify.load_cert_chain(self._cert_file, self._key_file, password="")
+            except OSError as error:
+                raise Invalid(
+                    f"cannot load cert_file {self._cert_file} with key_file {self._key_file}: "
+                    f"{error.strerror}; they must be a PEM certificate and its key, with no passphrase"
+                ) from None
         return {"verify": verify, "proxy": self._proxy, "limits": httpx.Limits(max_connections=None)}
 
 

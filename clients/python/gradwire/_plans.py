@@ -63,6 +63,7 @@ class Server:
     timeout_s: float
     retry_s: float
     headers: list[tuple[str, str]] = field(repr=False)
+    hint: str = "is `gradwire serve` running there?"  # For a server that has never answered.
     reached: bool = False
     gone: bool = False  # Nothing will answer there again, so no call waits.
 
@@ -123,7 +124,7 @@ class Server:
                 asked = outcome.header(b"retry-after")
                 asked_s = float(asked) if asked.isdecimal() else 0.0
             else:
-                hint = "" if self.reached else "; is `gradwire serve` running there?"
+                hint = "" if self.reached else f"; {self.hint}"
                 error = Unavailable(f"no answer from {self.url} ({outcome}){hint}")
             failing_since = failing_since or time.monotonic()
             failing_s = time.monotonic() - failing_since

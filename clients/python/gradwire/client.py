@@ -5,14 +5,20 @@ from typing import Any, Self, Unpack
 
 from gradwire._calls import ClientCalls, SessionCalls
 from gradwire._io import Awaiting, Blocking, Options, awaiting, blocking
-from gradwire._participant import LoopOptions, Participant, RoundCalls
+from gradwire._site.participant import LoopOptions, Participant
+from gradwire._site.round import RoundCalls
 
 
 class Round(RoundCalls):
-    """One turn of a participant: train from `parameters`, which are of `version`, and `submit` the result."""
+    """One turn of a participant: train from `parameters`, which are of `version`, and `submit` the result.
+
+    `config` is the session's, for this round. `state` holds the site's own arrays: a change to it counts only
+    if this round's contribution is applied.
+    """
 
     _io: Blocking
     submit = blocking(RoundCalls._submit)
+    report = blocking(RoundCalls._report)
 
 
 class AsyncRound(RoundCalls):
@@ -20,6 +26,7 @@ class AsyncRound(RoundCalls):
 
     _io: Awaiting
     submit = awaiting(RoundCalls._submit)
+    report = awaiting(RoundCalls._report)
 
 
 class Session(SessionCalls):
@@ -33,11 +40,12 @@ class Session(SessionCalls):
         """A new session from this one, with any `settings` changed. It takes `if_exists` and `key` too."""
         return self._io.run(self._fork(name, **settings))
 
-    def rounds(self, client: str | int, **options: Unpack[LoopOptions]) -> Iterator[Round]:
-        """Each round that `client` may join, in any federated mode. It waits between them.
+    def rounds(self, client: str | int | None = None, **options: Unpack[LoopOptions]) -> Iterator[Round]:
+        """Each round that `client` may join, in any federated mode. A token gives the name itself.
 
-        The loop ends at `until_version`, and raises `TimeoutError` after `timeout_s` with no round to join.
-        `compression` is "float16", "bfloat16" or "int8"; what it rounds away goes with the next upload.
+        The loop ends at `until_version` or when the privacy budget is spent, and raises `TimeoutError` after
+        `timeout_s` with no round to join. `compression` is "float16", "bfloat16" or "int8". In `state_dir`,
+        `round.state` outlives a restart. With `secure`, a session that is not secure is sent nothing.
         """
         participant = Participant(self, client, **options)
         while base := self._io.run(participant.next_base()):
@@ -50,6 +58,9 @@ class Session(SessionCalls):
     set_parameters = blocking(SessionCalls._set_parameters)
     read = blocking(SessionCalls._read)
     submit = blocking(SessionCalls._submit)
+    evaluate = blocking(SessionCalls._evaluate)
+    evaluations = blocking(SessionCalls._evaluations)
+    events = blocking(SessionCalls._events)
     close_round = blocking(SessionCalls._close_round)
     abandon_round = blocking(SessionCalls._abandon_round)
     set_cohort = blocking(SessionCalls._set_cohort)
@@ -78,6 +89,7 @@ class Client(ClientCalls[Session]):
 
     Options: `api_key` (or `GRADWIRE_API_KEY`), `timeout_s` of silence before an attempt fails, `retry_s` of
     failed attempts before a call does, and `ca_file` (or `GRADWIRE_CA_FILE`) for a private certificate.
+    This client's own is `cert_file` with `key_file` (or `GRADWIRE_CERT_FILE` and `GRADWIRE_KEY_FILE`).
     """
 
     def __init__(self, url: str | None = None, **options: Unpack[Options]) -> None:
@@ -116,7 +128,9 @@ class AsyncSession(SessionCalls):
         """A new session from this one, with any `settings` changed. It takes `if_exists` and `key` too."""
         return await self._io.run(self._fork(name, **settings))
 
-    async def rounds(self, client: str | int, **options: Unpack[LoopOptions]) -> AsyncIterator[AsyncRound]:
+    async def rounds(
+        self, client: str | int | None = None, **options: Unpack[LoopOptions]
+    ) -> AsyncIterator[AsyncRound]:
         """`Session.rounds`, for `async for`."""
         participant = Participant(self, client, **options)
         while base := await self._io.run(participant.next_base()):
@@ -129,6 +143,9 @@ class AsyncSession(SessionCalls):
     set_parameters = awaiting(SessionCalls._set_parameters)
     read = awaiting(SessionCalls._read)
     submit = awaiting(SessionCalls._submit)
+    evaluate = awaiting(SessionCalls._evaluate)
+    evaluations = awaiting(SessionCalls._evaluations)
+    events = awaiting(SessionCalls._events)
     close_round = awaiting(SessionCalls._close_round)
     abandon_round = awaiting(SessionCalls._abandon_round)
     set_cohort = awaiting(SessionCalls._set_cohort)

@@ -107,6 +107,12 @@ class NotInCohort(Conflict):
     code = "not_in_cohort"
 
 
+class BudgetSpent(Conflict):
+    """One more round would take ε past `privacy.max_epsilon`."""
+
+    code = "budget_spent"
+
+
 class Gone(Error):
     """Nothing keeps this version. `extra["nearest"]` lists the kept ones on either side."""
 

@@ -11,7 +11,9 @@ from gradwire_workers.contract import VERBS
 
 
 class Contributed(schemas.Written):
-    received: int = Field(description="The contributions to its round, this one included.")
+    received: int | None = Field(
+        description="The contributions to its round, this one included; null after a secret draw."
+    )
     quorum: int | None = Field(description="How many close the round.")
     ignored: list[str] = Field(
         [], description="What was sent and is not used: frozen tensors, and more under privacy."
@@ -26,11 +28,16 @@ async def contribute(request: HttpRequest) -> Response:
     Send one of `parameters`, `deltas` and `gradients`. Once it is answered, the contribution is durable.
     Then wait for the next version with `GET parameters?after=`.
     """
+    return await upload(request, "contribute")
+
+
+async def upload(request: HttpRequest, verb: str) -> Response:
+    """Serves a site's request that may be as large as the model."""
     size = int(request.header(b"content-length") or 0)
     if not admission.LEAST_BYTES <= size <= request.context.config.body_bytes:
-        return await submit.run(request, "contribute")
+        return await submit.run(request, verb)
     async with admission.limiter_for(request.session_name).entered(request.peer, size):
-        return await submit.run(request, "contribute")
+        return await submit.run(request, verb)
 
 
 @route("POST", "/v1/sessions/{name}/round", {200: schemas.Written}, body=VERBS["round"])

@@ -38,6 +38,7 @@ class Read(Parameters):
     tied: dict[str, str] = Field({}, description="The session's setting, if it has tied weights.")
     round: int | None = Field(None, description="In a federated session: the open round's number.")
     revision: str | None = Field(None, description="In a federated session: as in the status.")
+    turn: str | None = Field(None, description="Likewise.")
 
 
 class Stepped(Written, Parameters):
@@ -73,18 +74,28 @@ class TensorStatus(BaseModel):
     group: int | None
 
 
+class SiteStatus(BaseModel):
+    client: str
+    applied_tag: str | None = Field(description="Of its last contribution that had one, and was applied.")
+    waiting_tag: str | None = Field(description="Likewise, of its last one in the open round.")
+
+
 class Status(Summary, Written):
     revision: str = Field(description="Changes with the id, the settings, the tensors' names and the cohort.")
+    turn: str = Field(description="Changes whenever a waiting site may have something new to do.")
     settings: dict[str, Any] = Field(description="Resolved, with every default filled in.")
     tensors: dict[str, TensorStatus]
     script_lr: float | None = Field(
         None, description="The last step's rate before `lr_scale`, if a script chose it."
     )
+    schedule_factor: float | None = Field(description="What the schedule multiplies the next step's rate by.")
     last_rewind: dict[str, int] | None = Field(
         None, description="The `version` that it made, and `rewound_to`."
     )
     round: dict[str, Any] | None = Field(None, description="A federated session's open round.")
     privacy: dict[str, Any] | None = Field(None, description="The privacy spent so far.")
+    config: Any = Field(None, description="`federation.config`, as it holds for the open round.")
+    site: SiteStatus | None = Field(None, description="In a site's view.")
 
 
 class Rewound(Written):
@@ -122,13 +133,18 @@ class Record(BaseModel):
     metrics: dict[str, float | None] = Field(description="null stands for a value that was not finite.")
     rewound_to: int | None = Field(None, description="The version that a rewind copied.")
     round: int | None = None
-    participants: list[str] | None = None
+    participant_count: int | None = None
+    participants: list[str] | None = Field(None, description="Absent above 256, as are the next two.")
     staleness: list[int] | int | None = Field(None, description="Of each participant, or of a plain step.")
     weights: list[float] | None = Field(None, description="Of each participant; absent under privacy.")
     selected: list[str] | None = Field(None, description="The participants that Krum or Bulyan kept.")
     left_out: dict[str, list[str]] | None = Field(
         None, description="By participant, the round's tensors that it did not send."
     )
+    cut: list[str] | None = Field(None, description="Whose deltas `max_update_norm` cut, the longest first.")
+    clip_norm: float | None = Field(None, description="The one that this round used, if it adapts.")
+    evaluation: dict[str, float | None] | None = Field(None, description="The sites' weighted mean.")
+    evaluation_count: int | None = Field(None, description="How many sites evaluated this version.")
     abandoned: list[dict[str, Any]] | None = Field(None, description="Rounds given up at this version.")
 
 
@@ -142,6 +158,7 @@ class Token(BaseModel):
     client: str
     created: float
     expires: float | None = Field(description="Seconds since 1970, or null for never.")
+    weight: float | None
 
 
 class IssuedToken(Token):

@@ -4,11 +4,11 @@ from fastapi import Response
 from pydantic import Field
 
 from gradwire import codec
-from gradwire_service.api import schemas, submit
+from gradwire_service.api import schemas, submit, waiting
 from gradwire_service.http import bodies, responses
 from gradwire_service.http.request import HttpRequest
 from gradwire_service.http.routing import route
-from gradwire_workers.contract import VERBS, Count, Fork, IfExists, Verb, Version
+from gradwire_workers.contract import VERBS, ClientName, Count, Fork, IfExists, Verb, Version
 from gradwire_workers.runtime.schema import Model
 
 _SESSION = "/v1/sessions/{name}"
@@ -17,18 +17,32 @@ _LONGEST_PAGE = 1000
 _LONGEST_HISTORY_PAGE = 10_000
 
 
+class Describing(waiting.ForTurn):
+    client: ClientName | None = Field(None, description="Give this site's view, as its token would get it.")
+    until_version: Count | None = Field(
+        None, description="From this version on the site wants no round, so this request starts none."
+    )
+
+
+class OfSession(Model):
+    session_id: str | None = Field(None, max_length=64, description="Act only if the session has this id.")
+
+
 class Creating(Model):
     if_exists: IfExists = Field(
         "error", description="When the name is taken: 409, keep that session, or replace it."
     )
 
 
-class Loading(Model):
+class Forking(Creating, OfSession):
+    pass
+
+
+class Loading(OfSession):
     base_version: Count | None = Field(None, description="Load only if the session is at this version.")
-    session_id: str | None = Field(None, max_length=64, description="Load only if the session has this id.")
 
 
-class Exporting(Model):
+class Exporting(OfSession):
     version: Version | None = Field(None, description="Export this kept version, or the one with this label.")
 
 
@@ -68,19 +82,27 @@ async def create_session(request: HttpRequest) -> Response:
     return await submit.run(request, "create", if_exists=request.query(Creating).if_exists)
 
 
-@route("GET", _SESSION, {200: schemas.Status})
+@route("GET", _SESSION, {200: schemas.Status}, query=Describing)
 async def get_session(request: HttpRequest) -> Response:
-    """Describe a session"""
-    return await responses.render(await request.fleet.submit(submit.command_of(request, "status")), False)
+    """Describe a session
+
+    With `turn`, it first waits until a site may have something new to do, or the time is up.
+    """
+    query = request.query(Describing)
+    await waiting.past_turn(request, query)
+    fields = query.model_dump(include={"client", "until_version"}, exclude_none=True)
+    return await responses.render(
+        await request.fleet.submit(submit.command_of(request, "status", fields=fields)), False
+    )
 
 
-@route("PATCH", _SESSION, {200: schemas.Status}, body=VERBS["configure"])
+@route("PATCH", _SESSION, {200: schemas.Status}, body=VERBS["configure"], query=OfSession)
 async def configure_session(request: HttpRequest) -> Response:
     """Change settings
 
     `optimizer` and `federation` are merged into the present ones; any other setting is replaced.
     """
-    return await submit.run(request, "configure")
+    return await submit.run(request, "configure", session_id=request.query(OfSession).session_id)
 
 
 @route("DELETE", _SESSION, {204: None}, query=Deleting)
@@ -107,9 +129,9 @@ async def report_metrics(request: HttpRequest) -> Response:
 @route("GET", f"{_SESSION}/checkpoint", {200: codec.MEDIA_TYPE}, query=Exporting)
 async def get_checkpoint(request: HttpRequest) -> Response:
     """Export the session as one safetensors file"""
-    command = submit.command_of(request, "checkpoint", version=request.query(Exporting).version)
+    command = submit.command_of(request, "checkpoint", **dict(request.query(Exporting)))
     async with request.context.exports:
-        reply = await request.fleet.submit(command)
+        reply = await request.fleet.export(command)
     return await responses.render(reply, True)
 
 
@@ -123,11 +145,11 @@ async def restore_checkpoint(request: HttpRequest) -> Response:
 async def get_backup(request: HttpRequest) -> Response:
     """Back up one moment of the session
 
-    With its history, tokens, idempotency keys, kept versions and open round.
+    With its history, evaluations, events, tokens, idempotency keys, kept versions and open round.
     """
     fields = {**request.query(BackingUp).model_dump(), "most_bytes": request.context.config.body_bytes}
     async with request.context.exports:
-        reply = await request.fleet.submit(submit.command_of(request, "backup", fields=fields))
+        reply = await request.fleet.export(submit.command_of(request, "backup", fields=fields))
     return await responses.render(reply, True)
 
 
@@ -135,7 +157,7 @@ async def get_backup(request: HttpRequest) -> Response:
 async def restore_backup(request: HttpRequest) -> Response:
     """Create a session from a backup
 
-    It gets a new id. Over an existing session, that one's revocations and privacy spent stay in force.
+    It gets a new id. Over an existing session, that one's revocations, events and privacy spent stay.
     """
     return await submit.run(request, "restore_backup", if_exists=request.query(Creating).if_exists)
 
@@ -150,13 +172,13 @@ async def load_checkpoint(request: HttpRequest) -> Response:
     return await submit.run(request, "load", fields=request.query(Loading).model_dump(exclude_none=True))
 
 
-@route("POST", f"{_SESSION}/fork", _CREATED, body=Verb(Fork), query=Creating)
+@route("POST", f"{_SESSION}/fork", _CREATED, body=Verb(Fork), query=Forking)
 async def fork_session(request: HttpRequest) -> Response:
     """Create a session from this one
 
     Any settings given are changed in the new one. A tensor whose rule changes starts with fresh state.
     """
-    command = submit.command_of(request, "checkpoint", if_exists=request.query(Creating).if_exists)
+    command = submit.command_of(request, "checkpoint", **dict(request.query(Forking)))
     body = await bodies.receive(request, ())
     async with request.context.exports:
         return await responses.render(await request.fleet.fork(command, body.data), False)

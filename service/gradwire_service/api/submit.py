@@ -43,6 +43,7 @@ def command_of(request: HttpRequest, verb: str, **options: Any) -> Command:
         command.limits = replace(command.limits, header_bytes=_STATES * command.limits.header_bytes)
     if participant := request.participant:
         command.client = participant.client
+        command.weight = participant.weight
         command.session_id = participant.session_id
     return command
 

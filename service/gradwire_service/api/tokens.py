@@ -18,6 +18,7 @@ _TOKENS = "/v1/sessions/{name}/tokens"
 class TokenRequest(Model):
     client: ClientName = Field(description="The name that it contributes under.")
     expires_in_s: float | None = Field(None, gt=0, le=1e10, description="By default it does not expire.")
+    weight: float | None = Field(None, gt=0, description="Replaces whatever weight that client sends.")
 
 
 class Revoking(Model):
@@ -34,13 +35,14 @@ def _key(request: HttpRequest) -> str:
 async def create_token(request: HttpRequest) -> Response:
     """Issue a participant token
 
-    It reads this session's status and parameters, and contributes as `client`. It is shown only once.
+    It reads this session's status and parameters, and contributes and evaluates as `client`. It is shown
+    only once.
     """
     request.query(NoQuery)
     session = request.session_name
     key = _key(request)
     asked = TokenRequest.parse(await bodies.fields(request))
-    issued = await tokens.issue(request.fleet, session, asked.client, asked.expires_in_s, key)
+    issued = await tokens.issue(request.fleet, session, asked.client, asked.expires_in_s, asked.weight, key)
     response = responses.json(issued, 201)
     response.raw_headers.append((b"cache-control", b"no-store"))
     return response

@@ -14,7 +14,13 @@ from gradwire_workers.runtime.schema import quoted
 
 _PUBLIC = frozenset(["/", "/docs", "/openapi.json", "/favicon.ico", "/healthz", "/readyz"])
 _SESSIONS = "/v1/sessions/"
-_FOR_PARTICIPANTS = frozenset([("GET", ""), ("GET", "parameters"), ("POST", "updates")])
+_FOR_PARTICIPANTS = frozenset(
+    [
+        *(("GET", path) for path in ("", "parameters", "secure")),
+        *(("POST", path) for path in ("updates", "evaluations")),
+        *(("POST", f"secure/{message}") for message in ("keys", "shares", "update", "unmask", "leave")),
+    ]
+)
 
 
 class AccessCheck:

@@ -178,4 +178,6 @@ def test_changing_the_noise_keeps_the_rest_of_the_privacy_settings(client, name)
     privacy = {"clip_norm": 1, "noise_multiplier": 1, "delta": 1e-9}
     session = client.create(name, federation={"quorum": 2, "privacy": privacy}, parameters={"w": 0})
     status = session.configure(federation={"privacy": {"clip_norm": 1, "noise_multiplier": 2}})
-    assert status["settings"]["federation"]["privacy"] == privacy | {"noise_multiplier": 2}
+    assert status["settings"]["federation"]["privacy"].items() >= (privacy | {"noise_multiplier": 2}).items()
+    status = session.configure(federation={"privacy": {"clip_norm": 3}})
+    assert [status["privacy"][field] for field in privacy] == [3, 2, 1e-9]

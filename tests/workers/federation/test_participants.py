@@ -13,6 +13,7 @@ import pytest
 
 import gradwire
 from gradwire import codec
+from gradwire._site.participant import Participant
 from tests.support.processes import Server, eventually
 
 
@@ -33,8 +34,8 @@ def test_participants_keep_in_step(federate):
 
 def test_a_participant_asks_for_the_status_only_when_the_session_has_changed(federate, monkeypatch):
     session, asked = federate({"w": 0}, quorum=1), []
-    real = gradwire.Session._status
-    monkeypatch.setattr(gradwire.Session, "_status", lambda handle: asked.append(1) or real(handle))
+    real = Participant._status
+    monkeypatch.setattr(Participant, "_status", lambda *given: asked.append(1) or real(*given))
     rounds = session.rounds("a", timeout_s=0.1)
     assert [add(next(rounds), 1) for _ in range(4)] == [True] * 4
     assert len(asked) == 1

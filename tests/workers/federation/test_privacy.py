@@ -10,8 +10,8 @@ import scipy.optimize
 import scipy.stats
 
 from gradwire import codec, errors
-from gradwire_workers.federation import privacy
-from gradwire_workers.federation.settings import Privacy
+from gradwire_workers.commands.federated import budget
+from tests.support.machine import Machine
 
 NOISY = {"clip_norm": 2, "noise_multiplier": 1.5}
 
@@ -131,6 +131,10 @@ def test_an_overflow_after_the_noise_is_paid_for(federate):
 
 def test_without_the_accountant_the_status_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "dp_accounting", None)
-    spent = privacy.describe({"1.25": 7}, Privacy(**NOISY))
+    machine = Machine({"w": [0]}, federation={"quorum": 1, "privacy": NOISY | {"noise_multiplier": 1.2345}})
+    machine.contribute("a", [1])
+    spent = budget.describe(machine.session)
     assert spent["epsilon"] is None
     assert "gradwire[privacy]" in spent["note"]
+    with pytest.raises(errors.Invalid, match=r"gradwire\[privacy\]"):
+        machine.write("configure", {"federation": {"privacy": {"max_epsilon": 50}}})

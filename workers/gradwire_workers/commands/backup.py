@@ -14,14 +14,15 @@ from gradwire.dtypes import Tensor
 from gradwire.errors import Invalid, TooLarge
 from gradwire_workers.commands import lifecycle, parameters
 from gradwire_workers.commands.decision import Decision, Request
-from gradwire_workers.commands.federated import quorum
+from gradwire_workers.commands.federated import budget, clock, quorum
 from gradwire_workers.commands.footprint import footprint
 from gradwire_workers.runtime.schema import Model
 from gradwire_workers.session import kept
 from gradwire_workers.session.arrays import FIELDS, Arrays
 from gradwire_workers.session.effects.step import Assign
 from gradwire_workers.session.entry import Entry
-from gradwire_workers.session.state import FORMAT, Round, Session
+from gradwire_workers.session.participants import decoded
+from gradwire_workers.session.state import FORMAT, Session
 
 RECORDS = "records"  # The field whose uint8 tensors hold MessagePack: `session`, `rows` and `checksum`.
 # The field that holds each kept version N as a snapshot: the uint8 tensors `N/entry` and `N/body`.
@@ -49,8 +50,8 @@ class Choice(Model):
 
 
 def leaves_out_round(session: Session) -> bool:
-    """A private session's open round holds updates with no noise on them."""
-    return bool(session.participants and session.federation().privacy)
+    """A private round holds updates with no noise on them, and a secure one is bound to the session's id."""
+    return session.is_round_open and bool(session.federation().privacy or session.federation().secure)
 
 
 def chosen_part(session: Session, choice: Choice) -> Session:
@@ -72,9 +73,11 @@ def export(
 ) -> Tensor:
     chosen = {field: arrays[field] for field in arrays}
     if leaves_out_round(session):
-        session = replace(session, round=Round(session.round.number), participants={}, round_names=[])
+        session = session.with_empty_round(session.round.number)
         chosen.pop("round", None)
-    records = {"session": msgspec.msgpack.encode(session), "rows": rows, "checksum": bytes(16)}
+    if quorum.is_secret(session):  # One draw must not serve two rounds.
+        session = replace(session, draw=None)
+    records = {"session": msgspec.msgpack.encode(session, enc_hook=dict), "rows": rows, "checksum": bytes(16)}
     on_host = {
         codec.tagged(RECORDS, name): np.frombuffer(packed, np.uint8) for name, packed in records.items()
     }
@@ -95,12 +98,10 @@ def restore(existing: Session | None, request: Request[Backup]) -> Decision:
         request.inputs.tensors
     ):
         raise Invalid("this backup is damaged: it fails its checksum")
-    saved = msgspec.msgpack.decode(records["session"].data, type=Session)
+    saved = msgspec.msgpack.decode(records["session"].data, type=Session, dec_hook=decoded)
     session = replace(saved, id=lifecycle.begin(saved.policy, request.now).id)
-    if existing and existing.id:
-        # Going back must not make the privacy that has been spent since available again.
-        spent = {z: max(n, session.spent.get(z, 0)) for z, n in existing.spent.items()}
-        session = replace(session, spent=session.spent | spent)
+    if existing and existing.id and request.command.if_exists == "replace":
+        session = budget.carried_over(existing, session)
     session = parameters.accept(session, request, add=False)
     decision = Decision(session, [Assign(field) for field in FIELDS if request.inputs[field]], status=201)
     decision.backed_up_rows = records["rows"].tobytes()
@@ -109,7 +110,7 @@ def restore(existing: Session | None, request: Request[Backup]) -> Decision:
     for version in kept.older(session):
         entry = msgspec.msgpack.decode(versions[f"{version}/entry"].data, type=Entry)
         decision.backed_up_versions.append((entry, versions[f"{version}/body"]))
-    decision.deadline = quorum.next_look_at(session, request.now)
+    decision.deadline = clock.next_look_at(session, request.now)
     if existing and request.command.if_exists == "keep":
         return Decision(existing)
     return lifecycle.apply_if_exists(existing, request, decision, saved.policy.settings)

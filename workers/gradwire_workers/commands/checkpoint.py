@@ -10,7 +10,10 @@ from gradwire.dtypes import BY_NAME, CODES, NAMES, is_float
 from gradwire.errors import Conflict, Invalid
 from gradwire_workers.commands import checks, lifecycle, origin, parameters, requests
 from gradwire_workers.commands.decision import Decision, Request
+from gradwire_workers.commands.federated import budget
 from gradwire_workers.commands.messages import Reply
+from gradwire_workers.federation.accounting import Charge
+from gradwire_workers.federation.options import LARGEST_CLIP_NORM
 from gradwire_workers.rules import Progress
 from gradwire_workers.runtime.schema import Count, Model, NonNegative, one_of, quoted
 from gradwire_workers.session import kept
@@ -28,6 +31,7 @@ class TensorProgress(Model):
 
 class Released(Model):
     noise_multiplier: NonNegative
+    rate: float = Field(1.0, gt=0, le=1, description="At which their clients were drawn in secret.")
     rounds: Annotated[int, Field(ge=1, lt=2**53)]
 
 
@@ -44,6 +48,7 @@ class Checkpoint(Model):
     progress: dict[str, TensorProgress] = {}
     schedule_memory: dict[str, float] = {}
     privacy_spent: list[Released] = Field([], description="The federated rounds that shaped the parameters.")
+    adapted_clip_norm: Annotated[float, Field(gt=0, le=2 * LARGEST_CLIP_NORM)] | None = None
     rounds: Count = Field(0, description="Rounds that ended. The open one is never in a checkpoint.")
     changes: Changes | None = Field(None, description="Settings to change while restoring, as a fork does.")
 
@@ -65,6 +70,7 @@ class Load(Checkpoint):
 
 
 def export(session: Session, request: Request[Any], _: dict[str, Any]) -> Reply:
+    checks.require_same(session, request.command.session_id)
     fields = {
         "format": FORMAT,
         "settings": session.policy.settings.model_dump(mode="json"),
@@ -75,7 +81,8 @@ def export(session: Session, request: Request[Any], _: dict[str, Any]) -> Reply:
             name: {"steps": p.steps, "memory": dict(p.memory)} for name, p in session.progress.items()
         },
         "schedule_memory": session.schedule_memory,
-        "privacy_spent": [{"noise_multiplier": float(z), "rounds": n} for z, n in session.spent.items()],
+        "privacy_spent": [Charge.of_key(key)._asdict() | {"rounds": n} for key, n in session.spent.items()],
+        "adapted_clip_norm": session.adapted_clip_norm,
         "rounds": session.round.number - 1,
     }
     arrays = request.arrays
@@ -93,6 +100,8 @@ def restore(existing: Session | None, request: Request[Checkpoint]) -> Decision:
     if file.changes:
         _fork(decision, request, session.policy.changed(file.changes, new_rule=True))
         decision.note(step=decision.session.step)
+    if existing and request.command.if_exists == "replace" and budget.has_budget(existing):
+        decision.session = budget.carried_over(existing, decision.session)
     decision.session = _checked(decision.session, request)
     return lifecycle.apply_if_exists(existing, request, decision, decision.session.policy.settings)
 
@@ -137,8 +146,8 @@ def _filled(empty: Session, request: Request[Any]) -> Session:
     session = replace(session, step=file.step, progress=progress, schedule_memory=file.schedule_memory)
     spent = Counter(session.spent)
     for released in file.privacy_spent:
-        spent[repr(released.noise_multiplier)] += released.rounds
-    session = replace(session, spent=dict(spent))
+        spent[Charge(released.noise_multiplier, released.rate).key()] += released.rounds
+    session = replace(session, spent=dict(spent), adapted_clip_norm=file.adapted_clip_norm)
     for key, tensor in state.items():
         slot, _, name = key.partition("/")
         info = session.info("state", name)
@@ -151,7 +160,12 @@ def _filled(empty: Session, request: Request[Any]) -> Session:
 
 
 def _fork(decision: Decision, request: Request[Checkpoint], policy: Policy) -> None:
+    budget.require_kept(decision.session, policy)
     session, moved = lifecycle.reconfigured(decision.session, policy)
+    old = budget.privacy_of(decision.session)
+    new = budget.privacy_of(session)
+    if old and new and old.clip_norm != new.clip_norm:
+        session = replace(session, adapted_clip_norm=None)
     decision.session = replace(session, origin=origin.digest(policy))
     if not moved:
         return

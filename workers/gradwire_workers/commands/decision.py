@@ -5,6 +5,7 @@ from typing import Any, Generic, TypeVar
 
 from gradwire.dtypes import Tensor
 from gradwire_workers.commands.messages import Command
+from gradwire_workers.federation.scores import Scores
 from gradwire_workers.runtime.schema import Model
 from gradwire_workers.session.arrays import Arrays, Inputs
 from gradwire_workers.session.effects.step import Effect
@@ -40,6 +41,8 @@ class Decision:
     status: int = 200
     outcome: dict[str, Any] = field(default_factory=dict)
     history: dict[str, Any] | None = None
+    scores: Scores | None = None
+    events: list[dict[str, Any]] = field(default_factory=list)
     derived: Inputs | None = None
     deadline: float | None = None
     backed_up_rows: bytes | None = None  # From a backup: the history, tokens and receipts to start with.

@@ -10,9 +10,8 @@ from gradwire.dtypes import NAMES
 from gradwire.errors import AlreadyExists, Conflict, Invalid
 from gradwire_workers.commands import origin, parameters, requests, step, versions
 from gradwire_workers.commands.decision import Decision, Request
-from gradwire_workers.commands.federated import rounds
-from gradwire_workers.commands.federated.modes import mode_of
-from gradwire_workers.commands.federated.status import hide_others
+from gradwire_workers.commands.federated import budget, identity, rounds
+from gradwire_workers.commands.federated import status as federated
 from gradwire_workers.commands.footprint import footprint
 from gradwire_workers.commands.messages import Reply
 from gradwire_workers.rules import Rule
@@ -151,6 +150,14 @@ def _script_lr(session: Session) -> float | None:
     return session.script_lr
 
 
+def _schedule_factor(session: Session) -> float | None:
+    schedule = session.policy.schedule
+    try:
+        return schedule.factor(session.step, session.schedule_memory) if schedule else 1.0
+    except Invalid:  # It overflows.
+        return None
+
+
 def _last_rewind(session: Session) -> dict[str, int] | None:
     made = next(reversed(session.rewinds), None)
     return None if made is None else {"version": made, "rewound_to": session.rewinds[made]}
@@ -167,20 +174,23 @@ def status(session: Session, request: Request[Any], fields: dict[str, Any]) -> R
         }
         for name, info in session.tensors.items()
     }
+    site = identity.named_or_proven(request) if request.command.verb == "status" else None
+    federation = session.policy.settings.federation
     described = {
         "name": request.command.session,
         **summary(session),
         "revision": session.revision(),
-        "settings": session.policy.shown(),
+        "turn": session.turn(),
+        "settings": session.policy.shown() if site is None else federated.settings_for(session, site),
         "tensors": tensors,
         "script_lr": _script_lr(session),
+        "schedule_factor": _schedule_factor(session),
         "last_rewind": _last_rewind(session),
         "round": None,
-        "privacy": None,
+        "privacy": budget.describe(session),
+        "config": federated.config_of(session) if federation else None,
+        "site": None if site is None else federated.of_site(session, site),
     }
-    site = request.command.client
-    if session.policy.settings.federation:
-        described |= mode_of(session).describe(session, site)
-    if site is not None:
-        hide_others(described, site)
+    if federation and federation.traits.gathers:
+        described["round"] = federated.of_round(session, site, has_token=request.command.client is not None)
     return Reply(200, described | fields)

@@ -33,6 +33,7 @@ class Command(msgspec.Struct, omit_defaults=True):
     if_exists: IfExists = "error"
     session_id: str | None = None  # the command is only for the session with this id
     client: str | None = None  # a participant's token speaks only for this client
+    weight: float | None = None  # the token's, which replaces the one in the request
     known_head: str = ""  # the caller holds the answer for this head already
     limits: TensorLimits = TensorLimits()
 

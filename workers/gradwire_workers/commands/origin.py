@@ -19,11 +19,19 @@ _LATER_SETTINGS: dict[str, object] = {
     "keep": None,
     "ttl_s": None,
 }
+_LATER_IN_FEDERATION = (
+    *("config", "max_weight", "max_update_norm", "sample", "secure"),
+    *("max_epsilon", "rounds", "adaptive_clip"),
+)
 
 
 def digest(policy: Policy) -> str:
     """What a session keeps of its first settings, which later changes would otherwise hide."""
     shown = {name: value for name, value in policy.shown().items() if _LATER_SETTINGS.get(name, ...) != value}
+    for part in (shown["federation"], shown["federation"] and shown["federation"]["privacy"]):
+        for name in _LATER_IN_FEDERATION:
+            if part and part.get(name) is None:
+                part.pop(name, None)
     return xxhash.xxh3_128_hexdigest(json.dumps(shown).encode())
 
 

@@ -131,7 +131,11 @@ def read(session: Session, request: Request[requests.Read], fields: dict[str, An
     if tied := session.policy.settings.tied:
         fields = fields | {"tied": tied}
     if session.policy.settings.federation:
-        fields = fields | {"round": session.round.number, "revision": session.revision()}
+        fields = fields | {
+            "round": session.round.number,
+            "revision": session.revision(),
+            "turn": session.turn(),
+        }
     return reply_with(session, request, fields, chosen, request.fields.dtype)
 
 

@@ -35,6 +35,10 @@ LabelName = Annotated[str, AfterValidator(_label)]
 Version = Annotated[int | str, BeforeValidator(_version)]
 BaseVersion = Annotated[Count | None, Field(description="The version that the request was computed from.")]
 SessionId = Annotated[str | None, Field(description="The request is stale if the session has another `id`.")]
+Tag = Annotated[
+    Annotated[str, Field(min_length=1, max_length=64)] | None,
+    Field(description="Any text. The site's status gives it back once this contribution has been applied."),
+]
 ReplyDType = Annotated[FloatName | None, Field(description="The dtype of the reply's float tensors.")]
 
 
@@ -75,13 +79,32 @@ class Report(Model):
     version: Version | None = Field(None, description="A number or a label. By default the current one.")
 
 
-class Contribution(Model):
+class OfSite(Model):
     client: ClientName | None = Field(None, description="Required, unless a participant's token names it.")
+
+
+class Status(OfSite):
+    until_version: Count | None = None
+
+
+class Population(Model):
+    clients: list[str]
+
+
+class Evaluation(OfSite):
+    version: Version = Field(description="The version that was evaluated, or its label.")
+    session_id: SessionId = None
+    weight: float = Field(1.0, gt=0, description="Its share in the mean, such as its number of examples.")
+    metrics: Metrics
+
+
+class Contribution(OfSite):
     base_version: BaseVersion = None
     session_id: SessionId = None
     weight: float = Field(1.0, gt=0, description="Its share in a mean, such as its number of examples.")
     metrics: Metrics = {}
     tied: Tied = {}
+    tag: Tag = None
     block_size: int = Field(
         256, ge=1, le=1 << 16, description="How many elements of an int8 tensor share each of its `scales`."
     )

@@ -16,6 +16,7 @@ def target(session: Session, request: Request[requests.Rewind]) -> int:
     """The version to go back to. It is checked apart, since fetching that version takes time."""
     checks.require_same(session, request.fields.session_id)
     checks.staleness(session, request.fields.base_version, 0)
+    rounds.require_not_unmasking(session)
     return versions.kept_number(session, request.fields.version, request.now)
 
 
@@ -41,6 +42,7 @@ def decide(session: Session, request: Request[requests.Rewind]) -> Decision:
         tensors=session.tensors if past.tensors == session.tensors else past.tensors,
         progress=past.progress,
         schedule_memory=past.schedule_memory,
+        adapted_clip_norm=past.adapted_clip_norm,
         replies={},
         rewinds=session.rewinds | {version: past.version},
     )

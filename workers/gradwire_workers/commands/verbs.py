@@ -14,6 +14,7 @@ from gradwire.errors import Error, Invalid, NotFound, TooLarge
 from gradwire_workers.commands import (
     backup,
     checkpoint,
+    events,
     lifecycle,
     naming,
     parameters,
@@ -23,7 +24,18 @@ from gradwire_workers.commands import (
     versions,
 )
 from gradwire_workers.commands.decision import Decision, Request
-from gradwire_workers.commands.federated import contribution, quorum, rounds
+from gradwire_workers.commands.federated import (
+    budget,
+    clock,
+    contribution,
+    evaluations,
+    identity,
+    rounds,
+    sampling,
+    upkeep,
+)
+from gradwire_workers.commands.federated.secure import advance, messages, views
+from gradwire_workers.commands.federated.secure import requests as secure
 from gradwire_workers.commands.messages import Command, Reply
 from gradwire_workers.commands.metrics import Reported
 from gradwire_workers.runtime.schema import Model, quoted, suggestion
@@ -32,7 +44,8 @@ from gradwire_workers.session.arrays import FIELDS, Arrays, Inputs
 from gradwire_workers.session.settings import Changes, Settings
 from gradwire_workers.session.state import Session
 
-_REPLY_FIELDS = ("version", "step", "round", "revision")
+_REPLY_FIELDS = ("version", "step", "round", "revision", "turn")
+_NO_SESSION = Session()
 
 
 def _counters(session: Session, request: Request[Any], fields: dict[str, Any]) -> Reply:
@@ -45,7 +58,7 @@ class Verb:
 
     `tensors` are the fields that hold tensors. Without `needs_arrays`, a session need not be in memory.
     One that is `light` does no work on the model. One that `frees` room goes before a write that is due,
-    if there is no room for that.
+    if there is no room for that. One that is `of_site` speaks for a client, who has its own keys.
     """
 
     fields: type[Model]
@@ -56,6 +69,7 @@ class Verb:
     needs_arrays: bool = True
     light: bool = False
     frees: bool = False
+    of_site: bool = False
 
     @property
     def untagged(self) -> str:
@@ -89,18 +103,32 @@ VERBS = {
     "set_parameters": Verb(requests.SetParameters, ("parameters",), lifecycle.set_parameters),
     "report": Verb(requests.Report, (), lifecycle.report),
     "contribute": Verb(
-        requests.Contribution, (*terms.FIELDS, "scales"), contribution.decide, contribution.reply
+        requests.Contribution,
+        (*terms.FIELDS, "scales"),
+        contribution.decide,
+        contribution.reply,
+        of_site=True,
     ),
+    "evaluate": Verb(requests.Evaluation, (), evaluations.decide, light=True, of_site=True),
+    "secure_keys": Verb(secure.SecureKeys, (), messages.take_keys, light=True, of_site=True),
+    "secure_shares": Verb(secure.SecureShares, (), messages.take_shares, light=True, of_site=True),
+    "secure_update": Verb(secure.SecureUpdate, ("masked",), messages.take_update, of_site=True),
+    "secure_unmask": Verb(secure.SecureUnmask, (), messages.take_unmask, light=True, of_site=True),
+    "secure_leave": Verb(secure.SecureMessage, (), messages.leave, light=True, of_site=True),
+    "secure_view": Verb(requests.OfSite, reply=views.for_member, light=True),
     "round": Verb(requests.Steer, (), rounds.steer),
     "keep": Verb(requests.KeepVersion, ("tensors",), versions.keep, versions.labelled, light=True),
     "let_go": Verb(requests.NoFields, (), versions.let_go, light=True, frees=True),
     "rewind": Verb(requests.Rewind, (), rewind.decide),
-    # No request sends these two: `due` does.
+    # No request sends these five: the engine makes them when they are due.
+    "draw": Verb(requests.Population, (), sampling.draw_from_tokens, light=True),
+    "open": Verb(requests.NoFields, (), sampling.start_clock, light=True),
+    "advance": Verb(requests.Close, (), advance.decide),
     "close": Verb(requests.Close, (), rounds.close),
     "expire": Verb(requests.Expire, (), versions.expire, light=True),
     "versions": Verb(requests.NoFields, reply=versions.listing, needs_arrays=False, light=True),
     "label": Verb(requests.NoFields, reply=versions.read),
-    "status": Verb(requests.NoFields, reply=lifecycle.status, needs_arrays=False),
+    "status": Verb(requests.Status, reply=lifecycle.status, needs_arrays=False),
     "read": Verb(requests.Read, ("rows",), reply=parameters.read),
     "checkpoint": Verb(requests.NoFields, reply=checkpoint.export),
     # The engine carries these out itself. `wake` only makes whatever is `due`, and `compact` a snapshot.
@@ -170,18 +198,40 @@ def decide(
     metrics = vars(request.fields).get("metrics")
     if isinstance(metrics, Reported) and metrics.left_out:
         decision.outcome = decision.outcome | {"ignored_metrics": metrics.left_out}
-    if session and not VERBS[command.verb].creates:
-        decision.session = kept.follow(session, decision.session)
-    if session and _is_revised(session, decision.session):
-        decision.session = replace(decision.session, revisions=session.revisions + 1)
+    if decision.session is not session or not VERBS[command.verb].creates:  # Else `if_exists` has kept it.
+        _follow(_NO_SESSION if session is None or VERBS[command.verb].creates else session, request, decision)
+    if VERBS[command.verb].reply is lifecycle.status:
+        budget.describe(decision.session)  # This caches ε, so the reply will not compute it on the loop.
     return request, decision
+
+
+def _follow(before: Session, request: Request[Any], decision: Decision) -> None:
+    """Adds what follows from any write, whichever verb made it."""
+    after = upkeep.followed(before, decision.session)
+    if before is not _NO_SESSION:
+        after = kept.follow(before, after)
+    if before is not _NO_SESSION and _is_revised(before, after):
+        after = replace(after, revisions=before.revisions + 1)
+    decision.session = after
+    decision.events = events.of_write(before, request, decision)
+
+
+def may_account(session: Session | None, command: Command) -> bool:
+    """Whether deciding or answering may have to compute ε."""
+    verb = VERBS[command.verb]
+    if verb.creates or command.verb == "configure":
+        return True
+    return session is not None and not verb.of_site and budget.privacy_of(session) is not None
 
 
 def _is_revised(before: Session, after: Session) -> bool:
     return (
         after.settings != before.settings
         or after.tensors is not before.tensors
-        or after.cohort != before.cohort
+        or after.cohort is not before.cohort
+        or after.draw is not before.draw
+        or after.round_config != before.round_config
+        or after.is_budget_spent != before.is_budget_spent
     )
 
 
@@ -203,7 +253,9 @@ def due(session: Session, now: float) -> Command | None:
     """A write that the session needs before it serves anyone, such as closing a round."""
     if 0 < session.labels_expire <= now:
         return Command("expire", "", fields={"at": now})
-    return Command("close", "") if session.participants and quorum.is_due(session, now) else None
+    if clock.is_due(session, now):
+        return Command("advance" if session.secure_keys else "close", "")
+    return None
 
 
 def fallback_command(command: Command, error: Error) -> Command:
@@ -214,6 +266,6 @@ def fallback_command(command: Command, error: Error) -> Command:
 
 def scoped(command: Command, body: Tensor | None) -> Command:
     """The command under the idempotency key that the session knows it by."""
-    if command.verb == "contribute" and command.key and body is not None:
-        return contribution.scoped(command, body)
+    if VERBS[command.verb].of_site and command.key and body is not None:
+        return identity.scoped(command, body)
     return command

@@ -3,7 +3,7 @@
 import asyncio
 import time
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 
@@ -21,11 +21,11 @@ _POLL_S = 0.02
 _POLL_S_A_SESSION = 0.001
 
 _Key = tuple[str, str | None]  # A session's name, and the dtype that is asked for.
-_Seen = tuple[str, int] | None  # A session's id and version, or None if it is gone.
+_Seen = index.Place | None  # None if the session is gone.
 
 
 class _Watch:
-    """Those who wait on one session, by the id and version that each saw last."""
+    """Those who wait on one session, by the place that each saw last."""
 
     def __init__(self) -> None:
         self.waiters: dict[_Seen, set[asyncio.Future[_Seen]]] = {}
@@ -56,27 +56,39 @@ class Reads:
             self._queues[key] = queue
         return await queue.submit(None)
 
+    async def wait(self, name: str, has_come: Callable[[index.Place], bool], wait_s: float) -> bool:
+        """Waits until the session's place is one that `has_come`. False if `wait_s` passes first."""
+        end = time.monotonic() + wait_s
+        first = await index.place(self._link, name)
+        if first is None:
+            raise verbs.missing(name)
+        seen: _Seen = first
+        while True:
+            if seen is None or seen.id != first.id:
+                raise NotFound(f"session {quoted(name)} was deleted or replaced during the wait")
+            if has_come(seen):
+                return True
+            if self._closing or time.monotonic() >= end:
+                return False
+            seen = await self._change(name, seen, end - time.monotonic())
+
     async def after(self, name: str, dtype: str | None, version: int, wait_s: float) -> Reply | None:
         """The parameters once their version is above `version`, or None if `wait_s` passes first."""
         end = time.monotonic() + wait_s
-        seen = first = await index.version(self._link, name)
-        if first is None:
-            raise verbs.missing(name)
-        while True:
-            if seen is None or seen[0] != first[0]:
-                raise NotFound(f"session {quoted(name)} was deleted or replaced during the wait")
-            if seen[1] > version:
-                reply = await self.current(name, dtype)
-                if reply.fields["version"] > version:
-                    return reply
-            if self._closing or time.monotonic() >= end:
-                return None
-            seen = await self._change(name, seen, end - time.monotonic())
+        while await self.wait(name, lambda place: place.version > version, end - time.monotonic()):
+            reply = await self.current(name, dtype)
+            if reply.fields["version"] > version:  # It may have been replaced in between.
+                return reply
+        return None
+
+    async def past_turn(self, name: str, turn: str, wait_s: float) -> bool:
+        """Waits until the session's turn is another. False if `wait_s` passes first."""
+        return await self.wait(name, lambda place: place.turn not in ("", turn), wait_s)
 
     def notify_write(self, name: str, version: int | None) -> None:
         """Spares the waiters a polling interval after a write through this process that may concern them."""
         watch = self._watches.get(name)
-        if watch and any(seen and seen[1] != version for seen in watch.waiters):
+        if watch and any(seen and seen.version != version for seen in watch.waiters):
             watch.look_now.set()
 
     def end_waits(self) -> None:
@@ -117,7 +129,7 @@ class Reads:
                 # Only what was seen before this look, since a later waiter may have seen something newer.
                 earlier = set(watch.waiters)
                 with suppress(Error):  # The waiters meet a lasting one themselves, with their next request.
-                    found = await index.version(self._link, name)
+                    found = await index.place(self._link, name)
                     for seen in earlier - {found}:
                         watch.wake(seen, found)
                 with suppress(TimeoutError):

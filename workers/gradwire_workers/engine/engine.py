@@ -12,7 +12,7 @@ from gradwire.errors import Conflict, Damaged, Error, Invalid, KeyReused, NoRoom
 from gradwire_workers.backends import Backend
 from gradwire_workers.commands import naming, rewind, verbs, versions
 from gradwire_workers.commands.messages import UNCHANGED, Command, Reply
-from gradwire_workers.engine import backups, loader
+from gradwire_workers.engine import accounting, backups, loader, opening
 from gradwire_workers.engine.cache import Cache
 from gradwire_workers.engine.compute import Compute, SharedLaunchFailed
 from gradwire_workers.engine.past import Past
@@ -158,7 +158,7 @@ class Engine:
                 raise verbs.missing(name)
             return await self._writer.write(None, call)
         try:
-            if verb.needs_arrays:
+            if verb.needs_arrays or opening.may_write(resident.session, command):
                 resident = await self._brought_up_to_date(resident, command)
             if verb.decide:
                 return await self._write(resident, call)
@@ -174,6 +174,8 @@ class Engine:
         with_arrays = verbs.VERBS[command.verb].needs_arrays
         try:
             resident = await loader.load(self._blobs, self._compute, self._cache, name, with_arrays)
+            if resident and not with_arrays and opening.may_write(resident.session, command):
+                resident = await loader.load(self._blobs, self._compute, self._cache, name, True)
         except Damaged:
             if command.if_exists != "replace":
                 raise
@@ -190,6 +192,8 @@ class Engine:
         at = command.fields["at"] if command.verb == "wake" else 0.0
         try:
             await self._run_due_writes(command.session, resident, at)
+            if write := await opening.write_for(self._link, resident.session, command):
+                await self._writer.write(resident, Call(write))
         except NoRoom:
             if (verbs.writes(command) and not verbs.VERBS[command.verb].frees) or command.verb == "wake":
                 raise
@@ -270,7 +274,12 @@ class Engine:
             naming.respell(resident.session, request)
             return verbs.answer(resident.session, request, outcome)
 
-        reply = await self._compute.call(resident.footprint, work)
+        if verbs.may_account(resident.session, call.command):
+            reply = await accounting.run(self._compute.backend, work)
+        else:
+            reply = await self._compute.call(
+                0 if verbs.VERBS[call.command.verb].light else resident.footprint, work
+            )
         reply.head = resident.head
         return reply
 

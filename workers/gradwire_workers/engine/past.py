@@ -4,11 +4,10 @@ import asyncio
 import time
 from collections.abc import AsyncIterator, Sequence
 
-from msgspec.structs import replace
-
 from gradwire.dtypes import Tensor
 from gradwire.errors import Damaged
 from gradwire_workers.commands import verbs, versions
+from gradwire_workers.commands.federated import budget
 from gradwire_workers.commands.footprint import footprint
 from gradwire_workers.commands.messages import Command, Reply
 from gradwire_workers.engine import loader
@@ -40,8 +39,7 @@ class Past:
             present, _ = await loader.metadata(self._compute, log)
             version = versions.kept_number(present, command.version, time.time())
             session, arrays = await self._rebuild(command.session, present.id, log, version)
-            # Whoever has seen the present must not get to spend its privacy again.
-            session = replace(session, spent=present.spent)
+            session = budget.as_of_now(session, present)
             request = verbs.read_request(command, None, arrays)
             return await self._compute.call(footprint(session), verbs.answer, session, request, {})
 

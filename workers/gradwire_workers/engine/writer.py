@@ -2,19 +2,21 @@
 
 import json
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from gradwire.dtypes import Tensor
-from gradwire.errors import NoRoom
+from gradwire.errors import Error, NoRoom
 from gradwire_workers.commands import lifecycle
 from gradwire_workers.commands.decision import Decision, Request
+from gradwire_workers.commands.federated import sampling
 from gradwire_workers.commands.footprint import extra_bytes
 from gradwire_workers.commands.footprint import footprint as footprint_of
 from gradwire_workers.commands.messages import Command, Reply
-from gradwire_workers.commands.verbs import VERBS, answer, decide
-from gradwire_workers.engine import backups
+from gradwire_workers.commands.verbs import VERBS, answer, decide, may_account
+from gradwire_workers.engine import accounting, backups
 from gradwire_workers.engine.cache import Cache
 from gradwire_workers.engine.compute import Compute
 from gradwire_workers.engine.log_size import LOG_ALLOWANCE_BYTES
@@ -23,7 +25,7 @@ from gradwire_workers.engine.snapshots import Snapshots, compact_at
 from gradwire_workers.session.arrays import Arrays, Pending
 from gradwire_workers.session.entry import Entry, apply_effects, reproducible, results
 from gradwire_workers.session.state import Session
-from gradwire_workers.store import index, journal
+from gradwire_workers.store import index, journal, scores
 from gradwire_workers.store.blobs.base import IN_REDIS
 from gradwire_workers.store.blobs.payload import Payload
 from gradwire_workers.store.blobs.stores import Blobs
@@ -118,6 +120,9 @@ class Writer:
                 write.payload.release()
 
         self._note_commit(name, resident, session, write, footprint)
+        if decision.scores:
+            with suppress(Error):  # The write stands, and the next such one trims.
+                await scores.trim(self._link, name, session.id, decision.scores.kind)
         self.seconds["decide"] += decided - started
         self.seconds["update"] += applied - decided
         self.seconds["commit"] += time.perf_counter() - applied
@@ -125,14 +130,13 @@ class Writer:
         return reply
 
     async def _decide(self, old: Resident | None, call: Call, size: int) -> tuple[Request[Any], Decision]:
-        if old is None:
-            return await self._compute.call(
-                size, decide, None, call.command, call.body, Arrays(self._compute.backend)
-            )
-        weight = size if VERBS[call.command.verb].light else size + old.footprint
-        return await self._compute.call(
-            weight, decide, old.session, call.command, call.body, old.arrays, call.past
-        )
+        session = old.session if old else None
+        arrays = old.arrays if old else Arrays(self._compute.backend)
+        work = partial(decide, session, call.command, call.body, arrays, call.past)
+        if may_account(session, call.command):
+            return await accounting.run(self._compute.backend, work)
+        model_bytes = old.footprint if old and not VERBS[call.command.verb].light else 0
+        return await self._compute.call(size + model_bytes, work)
 
     async def _require_room(
         self, name: str, resident: Resident, footprint: int, states: int, payload: Payload | None
@@ -169,8 +173,15 @@ class Writer:
         command = call.command
         session = decision.session
         now = request.now
-        fields = {"version": session.version if session.tensors else -1, "step": session.step, "updated": now}
-        if decision.deadline is not None or (resident.deadline and not session.participants):
+        fields: dict[str, Any] = {
+            "version": session.version if session.tensors else -1,
+            "step": session.step,
+            "updated": now,
+        }
+        if session.policy.settings.federation or session.revisions != resident.session.revisions:
+            fields["turn"] = session.turn()
+            fields["idle"] = int(sampling.awaits_first_request(session))
+        if decision.deadline is not None or (resident.deadline and not session.is_round_open):
             fields["deadline"] = decision.deadline or 0.0
         if session.labels_expire != resident.session.labels_expire:
             fields["labels_expire"] = session.labels_expire
@@ -195,6 +206,8 @@ class Writer:
             history=None
             if decision.history is None
             else {"version": session.version, "time": now, **decision.history},
+            events=decision.events,
+            scores=decision.scores,
             ticket=call.ticket,
         )
 

@@ -1,18 +1,12 @@
-"""Gaussian noise that has no seed, and the privacy that rounds of it have spent."""
+"""Gaussian noise that has no seed, and its share between a round's sum and its count of clipped clients."""
 
 import math
 import os
-from collections.abc import Mapping
-from functools import lru_cache
-from typing import Any
 
 import numpy as np
 
 from gradwire.dtypes import Tensor
-from gradwire_workers.federation.settings import Privacy
-
-# The number of rounds that were released at each noise multiplier, which is 0 without privacy.
-Spent = Mapping[str, int]
+from gradwire_workers.federation.options import LARGEST_CLIP_NORM, AdaptiveClip
 
 
 def normal(count: int) -> Tensor:
@@ -27,37 +21,24 @@ def normal(count: int) -> Tensor:
     return np.concatenate([radius * np.cos(angle), radius * np.sin(angle)])[:count]
 
 
-def spend(spent: Spent, privacy: Privacy | None) -> dict[str, int]:
-    multiplier = repr(abs(privacy.noise_multiplier) if privacy else 0.0)
-    return {**spent, multiplier: spent.get(multiplier, 0) + 1}
+def count_noise(adaptive: AdaptiveClip, multiplier: float, clients: float) -> float:
+    """The standard deviation of the noise on the count of unclipped clients."""
+    return adaptive.count_noise or max(clients / 20, multiplier)
 
 
-def describe(spent: Spent, privacy: Privacy) -> dict[str, Any]:
-    """The status's `privacy`. It assumes that a client took part in every round."""
-    unnoised = sum(rounds for multiplier, rounds in spent.items() if not float(multiplier))
-    epsilon = None
-    note = "rounds were released with little or no noise, so nothing bounds epsilon"
-    if not spent:
-        epsilon = 0.0
-    elif not unnoised:
-        # Gaussian mechanisms compose into exactly one, whose inverse variance is the sum of theirs.
-        multiplier = 1 / math.hypot(*(math.sqrt(n) / float(z) for z, n in spent.items()))
-        try:
-            epsilon = _epsilon(multiplier, privacy.delta) if multiplier > 1e-6 else None
-        except ImportError:
-            note = "install gradwire[privacy] on the workers to see epsilon"
-    return {
-        "epsilon": epsilon,
-        **privacy.model_dump(),
-        "rounds": sum(spent.values()),
-        "unnoised_rounds": unnoised,
-        "note": note if epsilon is None else None,
-    }
+def sum_multiplier(adaptive: AdaptiveClip | None, multiplier: float, clients: float) -> float:
+    """The noise on the sum that, with the count's, costs `multiplier` (Andrew et al., Theorem 1)."""
+    if adaptive is None:
+        return multiplier
+    return multiplier / math.sqrt(1 - (multiplier / (2 * count_noise(adaptive, multiplier, clients))) ** 2)
 
 
-@lru_cache(1024)
-def _epsilon(multiplier: float, delta: float) -> float:
-    from dp_accounting import get_epsilon_gaussian
-
-    with np.errstate(all="ignore"):  # its search passes through log(0)
-        return float(get_epsilon_gaussian(multiplier, delta))
+def next_clip_norm(
+    adaptive: AdaptiveClip, multiplier: float, clip_norm: float, unclipped: int, came: int, clients: float
+) -> float:
+    """`clients` is the round's divisor. Each that came counts ±1/2, so that one who is absent counts 0."""
+    noise = float(normal(1)[0]) * count_noise(adaptive, multiplier, clients)
+    share = (unclipped - came / 2 + noise) / clients + 0.5
+    logarithm = math.log(clip_norm) - adaptive.lr * (share - adaptive.quantile)
+    bound = math.log(LARGEST_CLIP_NORM)
+    return math.exp(min(max(logarithm, -bound), bound))

@@ -1,15 +1,22 @@
 """The `federation` settings, as users write them."""
 
+import json
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any, Self
 
-from pydantic import Field, create_model, model_validator
+from pydantic import AfterValidator, Field, create_model, model_validator
 
 from gradwire.errors import Invalid
+from gradwire.secure.limits import FEWEST_MEMBERS, MOST_MEMBERS
 from gradwire_workers.federation.aggregators import METHODS, AggregationMethod
 from gradwire_workers.federation.clients import Clients, Cohort
-from gradwire_workers.runtime.schema import Count, Model, one_of
+from gradwire_workers.federation.options import Privacy, Sample, Secure
+from gradwire_workers.runtime.schema import Count, Model, Positive, one_of, switch
+
+_MOST_CONFIG_BYTES = 64 << 10
+_OF_EVERY_MODE = {"config": None, "max_update_norm": None}
+_LIMITS = ("max_weight", "max_update_norm")
 
 
 @dataclass(frozen=True)
@@ -78,14 +85,11 @@ else:
     )
 
 
-class Privacy(Model):
-    """Central differential privacy for whole clients."""
-
-    clip_norm: float = Field(gt=0, le=1e30, description="The largest L2 norm of one client's delta.")
-    noise_multiplier: float = Field(
-        ge=0, le=1e6, description="The standard deviation of the noise on the sum, over `clip_norm`."
-    )
-    delta: float = Field(1e-5, ge=1e-100, lt=1, description="The δ at which the status gives ε.")
+def _within_limit(config: Any) -> Any:
+    written = json.dumps(config, allow_nan=False, ensure_ascii=False, separators=(",", ":"))
+    if len(written.encode()) > _MOST_CONFIG_BYTES:
+        raise ValueError(f"it may have at most {_MOST_CONFIG_BYTES} bytes")
+    return config
 
 
 class Federation(Model):
@@ -116,6 +120,15 @@ class Federation(Model):
     kept_replies: Annotated[int, Field(ge=1, le=10_000)] | None = Field(
         None, description="elastic: how many replies are kept for retries; by default 64 MiB, or 16 to 1,000."
     )
+    config: Annotated[Any, AfterValidator(_within_limit)] = Field(
+        None, description="Any JSON up to 64 KiB, for the sites. A change holds from the next round."
+    )
+    max_weight: Positive | None = Field(None, description="A larger weight counts as this one.")
+    max_update_norm: Positive | None = Field(
+        None, description="A longer delta, over all optimized tensors, is scaled down to this norm."
+    )
+    sample: Sample | None = None
+    secure: Secure | None = switch("Secure aggregation.")
 
     @property
     def traits(self) -> ModeTraits:
@@ -131,7 +144,14 @@ class Federation(Model):
         return self.aggregator is not None and self.aggregator.name != "mean"
 
     @property
+    def draws_in_secret(self) -> bool:
+        """Whether no site can learn who else was drawn, which is what lets sampling lower ε."""
+        return bool(self.privacy and self.sample and self.sample.rate and not self.secure)
+
+    @property
     def least_clients(self) -> int:
+        if self.secure:
+            return self.secure.threshold or FEWEST_MEMBERS
         method = self.method()
         return method.least_clients if method else 1
 
@@ -150,17 +170,17 @@ class Federation(Model):
         """
         given = {name: getattr(changes, name) for name in changes.model_fields_set}
         if self.privacy and changes.privacy:
-            given["privacy"] = self.privacy.model_copy(update=changes.privacy.model_dump(exclude_unset=True))
+            given["privacy"] = self.privacy.merged(changes.privacy)
         mode = given.get("mode", self.mode)
         if mode == self.mode:
             return self.model_copy(update=given)
         dropped = self.traits.defaults.keys() - MODE_TRAITS[mode].defaults.keys()
-        dropped.discard("privacy")  # A mode that lacks it must be refused, and not turn it off.
+        dropped -= {"privacy", "secure"}  # A mode that lacks them must be refused, and not turn them off.
         return self.model_copy(update=dict.fromkeys([*dropped, *defaulted]) | given)
 
     def resolved(self) -> Self:
         """These settings with their mode's defaults, if they fit together."""
-        defaults = {mode: traits.defaults for mode, traits in MODE_TRAITS.items()}
+        defaults = {mode: _OF_EVERY_MODE | traits.defaults for mode, traits in MODE_TRAITS.items()}
         filled = _filled(self, "mode", defaults, "federation")
         if self.traits.gathers:
             aggregator = self.aggregator or Aggregator()
@@ -173,11 +193,19 @@ class Federation(Model):
 
     def _check(self) -> None:
         name = self.aggregator.name if self.aggregator else ""
+        if self.privacy:
+            self.privacy.check()
+            self._refuse("privacy weighs all clients alike and does its own clipping", *_LIMITS)
+        if self.secure:
+            self._check_secure(name)
+        if self.sample:
+            self._check_sample(self.sample)
         if self.robust and self.privacy:
             raise Invalid(f"federation.privacy needs the mean: its noise does not hide a client from {name}")
         if self.robust and self.quorum is None:
             raise Invalid(f"federation.quorum is required, since {name} holds each contribution in memory")
         if self.quorum is not None and self.quorum < self.least_clients:
+            name = "secure aggregation" if self.secure else name
             raise Invalid(
                 f"federation.quorum is {self.quorum}, and {name} needs at least {self.least_clients} "
                 "clients with these settings"
@@ -186,8 +214,45 @@ class Federation(Model):
             raise Invalid(f"federation.min_clients is {self.min_clients}, above the quorum of {self.quorum}")
         self.check_cohort(self.cohort, "federation.cohort")
 
+    def _refuse(self, reason: str, *settings: str) -> None:
+        for name in settings:
+            if getattr(self, name) is not None:
+                raise Invalid(f"federation.{name} cannot be used: {reason}")
+
+    def _check_secure(self, aggregator: str) -> None:
+        reason = "under secure aggregation the server sees no single update"
+        self._refuse(reason, *_LIMITS)
+        if self.robust:
+            raise Invalid(f"federation.aggregator cannot be {aggregator}: {reason}")
+        if self.privacy and self.privacy.adaptive_clip:
+            raise Invalid(f"federation.privacy.adaptive_clip cannot be used: {reason}")
+        if max(self.quorum or 0, self.min_clients or 0) > MOST_MEMBERS:
+            raise Invalid(
+                f"a secure round has at most {MOST_MEMBERS} sites; lower federation.quorum and min_clients, "
+                "and serve a larger population with federation.sample"
+            )
+
+    def _check_sample(self, sample: Sample) -> None:
+        if self.cohort == [] or (sample.rate and self.cohort is None):
+            raise Invalid("federation.sample needs federation.cohort to name the clients that it draws from")
+        if sample.count and self.cohort and sample.count > len(self.cohort):
+            raise Invalid(f"federation.sample.count is {sample.count}, of a cohort of {len(self.cohort)}")
+        if sample.count and sample.count < self.smallest_cohort:
+            raise Invalid(
+                f"federation.sample.count is {sample.count}, and a round needs {self.smallest_cohort}"
+            )
+        if self.draws_in_secret:
+            reason = "a private round that is sampled by rate closes only at its deadline"
+            self._refuse(f"{reason}, so that its timing tells nothing", "quorum", "min_clients")
+            if self.deadline_s is None:
+                raise Invalid(f"federation.deadline_s is required: {reason}")
+
+    @property
+    def smallest_cohort(self) -> int:
+        return max(self.least_clients, self.min_clients or 1)
+
     def check_cohort(self, cohort: list[str] | None, where: str) -> None:
         """Refuses a cohort that could never close a round. An empty one holds the round until it is set."""
-        least = max(self.least_clients, self.min_clients or 1)
+        least = self.smallest_cohort
         if cohort and len(set(cohort)) < least:
             raise Invalid(f"{where} names {len(set(cohort))} client(s), and a round needs at least {least}")

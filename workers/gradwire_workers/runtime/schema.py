@@ -77,6 +77,8 @@ def _kinds(annotation: Any) -> frozenset[Any]:
 
 def _normalized(field: str, value: Any, annotation: Any) -> Any:
     kinds = _kinds(annotation)
+    if kinds == {Any}:
+        return value
     if kinds & {list, tuple}:
         # R writes a vector of one as its element.
         value = [value] if isinstance(value, str | int | float) and type(value) not in kinds else value
@@ -84,6 +86,8 @@ def _normalized(field: str, value: Any, annotation: Any) -> Any:
             raise ValueError(f"{field} holds true or false, which is not a number")
         return value
     value = unboxed(value)
+    if isinstance(value, bool) and any(isinstance(kind, type) and issubclass(kind, Switch) for kind in kinds):
+        return {} if value else None
     if isinstance(value, str) and dict in kinds and field in ("optimizer", "schedule"):
         value = {"name": value}
     if isinstance(value, list) and not value and dict in kinds:
@@ -134,3 +138,16 @@ class Model(BaseModel):
             path = ".".join(str(part)[:120] for part in (where, *first["loc"]) if part != "")
             message = first["msg"].removeprefix("Value error, ")
             raise Invalid(f"{path}: {message}" if path else message) from None
+
+
+class Switch(Model):
+    """Settings that `true` turns on with their defaults, and `false` turns off."""
+
+
+def switch(description: str) -> Any:
+    """The field for a `Switch` that is off by default."""
+
+    def also_boolean(schema: dict[str, Any]) -> None:
+        schema["anyOf"].append({"type": "boolean"})
+
+    return Field(None, description=description, json_schema_extra=also_boolean)

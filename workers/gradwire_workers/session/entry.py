@@ -12,6 +12,7 @@ from gradwire_workers.runtime.schema import quoted
 from gradwire_workers.session.arrays import FIELDS, Arrays, Inputs, Pending, state_name
 from gradwire_workers.session.effects.federated import KeepPulls
 from gradwire_workers.session.effects.step import Assign, Effect, Step
+from gradwire_workers.session.participants import Participants, decoded
 from gradwire_workers.session.state import Session
 
 _TYPES = {field.name: field.type for field in msgspec.structs.fields(Session)}
@@ -36,7 +37,12 @@ class Entry(msgspec.Struct, omit_defaults=True):
             after = getattr(new, name)
             if after is before:
                 continue
-            if isinstance(after, dict) and before.keys() <= after.keys():
+            if isinstance(after, Participants):
+                if (added := after.added_to(before)) is None:
+                    entry.changes[name] = dict(after)
+                else:
+                    entry.merges[name] = added
+            elif isinstance(after, dict) and before.keys() <= after.keys():
                 entry.merges[name] = {k: v for k, v in after.items() if before.get(k) is not v}
             else:
                 entry.changes[name] = after
@@ -44,10 +50,14 @@ class Entry(msgspec.Struct, omit_defaults=True):
 
     def after(self, session: Session) -> Session:
         """The metadata that follows `session`, for an entry read from the log."""
-        changes = {name: msgspec.convert(value, _TYPES[name]) for name, value in self.changes.items()}
+        changes = {name: _typed(name, value) for name, value in self.changes.items()}
         for name, value in self.merges.items():
-            changes[name] = getattr(session, name) | msgspec.convert(value, _TYPES[name])
+            changes[name] = getattr(session, name) | _typed(name, value)
         return msgspec.structs.replace(session, **changes)
+
+
+def _typed(name: str, value: Any) -> Any:
+    return msgspec.convert(value, _TYPES[name], dec_hook=decoded)
 
 
 def apply_effects(session: Session, effects: Sequence[Effect], arrays: Arrays, inputs: Inputs) -> Pending:

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from gradwire.errors import NoRoom
 from gradwire_workers.session.settings import MOST_KEPT, Keep
-from gradwire_workers.session.state import Keeping, Round, Session
+from gradwire_workers.session.state import Keeping, Session
 
 _NOTHING = Keep.model_construct(last=0, every=None)
 
@@ -65,10 +65,9 @@ def from_now_on(session: Session) -> Session:
 def alone(session: Session) -> Session:
     """A version as it is kept: without labels, and without anything that a client contributed."""
     return replace(
-        session,
-        round=Round(session.round.number),
-        participants={},
-        round_names=[],
+        session.with_empty_round(session.round.number),
+        draw=None,
+        applied_tags={},
         replies={},
         labels={},
         labels_expire=0.0,

@@ -10,6 +10,8 @@ from gradwire.errors import Conflict, Invalid
 from gradwire_workers.federation.settings import Federation
 from gradwire_workers.rules import Progress
 from gradwire_workers.runtime.schema import quoted, suggestion
+from gradwire_workers.session import secure
+from gradwire_workers.session.participants import Participants
 from gradwire_workers.session.policy import Policy, policy_of
 
 FORMAT = 2
@@ -40,20 +42,22 @@ class TensorInfo(msgspec.Struct, frozen=True, array_like=True, gc=False):
         return _MASTERS[self.code]
 
 
-class Participant(msgspec.Struct, frozen=True, array_like=True, gc=False):
-    client: str
-    weight: float
-    staleness: int
-    metrics: dict[str, float | None]
-    left_out: list[str] = []  # the round's tensors that this contribution did not hold
-
-
 class Round(msgspec.Struct, frozen=True):
     number: int = 1
-    opened: float = 0.0  # the time of its first contribution
+    opened: float = 0.0  # when its clock started, which is usually at its first contribution
     unit: float = 0.0  # `weight` and the sums count in multiples of this weight
     weight: float = 0.0  # of all its contributions
     closing: bool = False  # the owner has asked to close it
+    unclipped: int = 0  # under privacy, how many contributions were within the norm
+
+
+class Draw(msgspec.Struct, frozen=True):
+    """The cohort that the server drew for the open round."""
+
+    cohort: list[str]
+    # These two are set only for a secret draw.
+    expected: float | None = None  # the rate times the population
+    rate: float = 1.0  # what the round is charged at: 1 once its cohort has been set by hand
 
 
 class Abandoned(msgspec.Struct, frozen=True):
@@ -93,19 +97,29 @@ class Session(msgspec.Struct, frozen=True):
     schedule_memory: dict[str, float] = {}
     # The open round is several fields, so that a contribution logs only what it changes.
     round: Round = Round()
-    participants: dict[str, Participant] = {}  # in order of arrival
+    participants: Participants = Participants()
     round_names: list[str] = []  # the tensors that any of its contributions held
     cohort: list[str] | None = None  # this round's own, in place of the setting
     previous_clients: list[str] = []  # those of the round before
     abandoned: Abandoned | None = None  # the latest
-    spent: dict[str, int] = {}  # rounds, by noise multiplier
+    draw: Draw | None = None
+    round_config: str | None = None  # as JSON, if the setting has changed since the round opened
+    applied_tags: dict[str, str] = {}  # by client, the tag of its last contribution that was applied
+    spent: dict[str, int] = {}  # rounds, by the key of their charge
+    found_noise: float | None = None  # the noise multiplier for `privacy.rounds`
+    adapted_clip_norm: float | None = None
+    is_budget_spent: bool = False
+    secure_progress: secure.Progress = secure.Progress()
+    secure_keys: dict[str, secure.Keys] = {}
+    secure_shares: dict[str, dict[str, secure.Dealt]] = {}  # by dealer, then by recipient
+    secure_revealed: dict[str, dict[str, bytes]] = {}  # by the site that revealed them, then by dealer
+    secure_left: list[str] = []
+    secure_trouble: secure.Trouble = secure.Trouble()
     replies: dict[str, tuple[int, str]] = {}  # the version and client of each held elastic reply, by slot
     labels: dict[str, Label] = {}
     labels_expire: float = 0.0  # when the first of them does, or 0
     keeping: Keeping = Keeping()
-    rewinds: dict[
-        int, int
-    ] = {}  # the version that each rewind made, oldest first, and the one that it copied
+    rewinds: dict[int, int] = {}  # by the version that each made, oldest first, the one that it copied
     script_lr: float | None = None  # the last step's rate before `lr_scale`, if a script chose it
 
     @property
@@ -123,6 +137,31 @@ class Session(msgspec.Struct, frozen=True):
         It is made from a count, because a digest of the cohort would let a site test guesses at its names.
         """
         return xxhash.xxh3_64_hexdigest(f"{self.id}:{self.revisions}".encode())
+
+    def turn(self) -> str:
+        """Changes whenever a waiting site may have something to do, and not with each contribution."""
+        version = self.version if self.policy.settings.federation else 0
+        seen = f"{self.id}:{self.revisions}:{version}:{self.round.number}:{self.secure_progress.phase}"
+        return xxhash.xxh3_64_hexdigest(seen.encode())
+
+    @property
+    def is_round_open(self) -> bool:
+        return bool(self.participants or self.round.opened)
+
+    def with_empty_round(self, number: int) -> "Session":
+        """The session without anything that a client has sent to its open round."""
+        return msgspec.structs.replace(
+            self,
+            round=Round(number),
+            participants=Participants(),
+            round_names=[],
+            round_config=None,
+            secure_progress=secure.Progress(),
+            secure_keys={},
+            secure_shares={},
+            secure_revealed={},
+            secure_left=[],
+        )
 
     def kept_replies(self) -> int:
         """How many elastic replies the session keeps for retries."""

@@ -6,7 +6,7 @@ An entry is written before the commit that needs it, and is checked against the 
 
 import asyncio
 import time
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -14,6 +14,7 @@ from gradwire.errors import Damaged
 from gradwire_workers.redis import keys
 from gradwire_workers.redis.link import Link
 from gradwire_workers.runtime.schema import quoted
+from gradwire_workers.store import scores
 
 _SCAN = 2000
 ABANDONED_S = 300  # an entry this old, with no session, is from a creation that will never commit
@@ -74,11 +75,19 @@ async def describe(link: Link, name: str, session_id: str) -> dict[str, Any] | N
     return None
 
 
-async def version(link: Link, name: str) -> tuple[str, int] | None:
-    """The session's id and version, which is -1 until it has parameters."""
+class Place(NamedTuple):
+    """Where a session is, for those who wait on it."""
+
+    id: str
+    version: int  # -1 until it has parameters
+    turn: str  # empty until a write records it
+
+
+async def place(link: Link, name: str) -> Place | None:
     prefix = keys.session(name)
-    ((session_id, number),) = await link.send(prefix, (b"HMGET", prefix + keys.HEAD, b"id", b"version"))
-    return None if session_id is None else (session_id.decode(), int(number))
+    call = (b"HMGET", prefix + keys.HEAD, b"id", b"version", b"turn")
+    ((session_id, version, turn),) = await link.send(prefix, call)
+    return None if session_id is None else Place(session_id.decode(), int(version), (turn or b"").decode())
 
 
 async def history(
@@ -107,6 +116,9 @@ async def history(
         merged[record["version"]] = record | earlier | {"metrics": metrics}
         if "abandoned" in earlier and "abandoned" in record:  # several rounds can end at one version
             merged[record["version"]]["abandoned"] = earlier["abandoned"] + record["abandoned"]
+    for version, mean in (await scores.means(link, name, after, last)).items():
+        if version in merged:  # A mean that is in the history already is of rows that have gone.
+            merged[version] = mean | merged[version]
     return list(merged.values()), last
 
 

@@ -8,13 +8,14 @@ import msgspec
 
 from gradwire.errors import Damaged, Error, KeyReused, Unavailable
 from gradwire_workers.commands.messages import Command
+from gradwire_workers.federation.scores import Scores
 from gradwire_workers.redis import keys
 from gradwire_workers.redis.link import Link
 from gradwire_workers.redis.script import Call
 from gradwire_workers.runtime.schema import quoted
 from gradwire_workers.session.entry import Entry
 from gradwire_workers.session.state import FORMAT
-from gradwire_workers.store import index, session_scripts
+from gradwire_workers.store import events, index, scores, session_scripts
 from gradwire_workers.store.blobs.base import IN_REDIS, Blob, Unreadable
 from gradwire_workers.store.blobs.payload import Payload
 from gradwire_workers.store.blobs.redis import chunk_count
@@ -72,11 +73,13 @@ class Write:
     receipt: Receipt
     forget: list[str]
     history: dict[str, Any] | None
+    events: Sequence[dict[str, Any]] = ()
+    scores: Scores | None = None
     base: str = ""
     payload: Payload | None = None
     ticket: Ticket | None = None
     rows: Rows | None = None  # What a new session starts with: from a backup, or the one that it replaces.
-    restores: bool = False  # It is from a backup, so the replaced session's revocations stay.
+    restores: bool = False  # It is from a backup, so the replaced session's revocations and events stay.
     past: Sequence[tuple[Segment, Record]] = ()  # A backup's kept versions. Their bodies are staged.
 
 
@@ -162,6 +165,10 @@ async def commit(link: Link, name: str, write: Write) -> list[str]:
         header["forget"] = write.forget
     if write.history:
         header["history"] = write.history["version"]
+    if write.events:
+        header["events"] = [events.stored(event, write.head) for event in write.events]
+    if write.scores:
+        header["scores"] = scores.row_of(write.scores)
     record = Record(write.entry, payload.blob if payload else None).dump(write.head)
     if write.restores:
         header["restores"] = True

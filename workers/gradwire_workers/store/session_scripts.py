@@ -5,6 +5,7 @@ Each takes its header as ARGV[1]. It returns a verdict, and then the ids of the 
 
 from gradwire_workers.redis.script import Script
 from gradwire_workers.session.state import FORMAT
+from gradwire_workers.store import events, scores
 from gradwire_workers.store.blobs import ledger
 from gradwire_workers.store.records import HEAD_LENGTH
 
@@ -14,6 +15,8 @@ HISTORY_MOST = 30_000  # records
 
 _SHARED = (
     ledger.LUA
+    + events.LUA
+    + scores.LUA
     + """
 local w = cmsgpack.unpack(ARGV[1])
 local ok = {'ok'}
@@ -40,9 +43,11 @@ local function drop_session()
   drop_blobs(BLOBS, '+inf')
   for _, segment in ipairs(redis.call('ZRANGE', PAST, 0, -1)) do drop_segment(segment) end
   if redis.call('EXISTS', HEAD, LOG, RECEIPTS, HISTORY, TOKENS) > 0 then
-    redis.call('UNLINK', HEAD, LOG, RECEIPTS, HISTORY, TOKENS)
+    redis.call('UNLINK', HEAD, LOG, RECEIPTS, HISTORY, TOKENS, SCORES .. 'evaluation', SCORES .. 'training')
   end
-  if not w.restores then redis.call('DEL', REVOKED) end
+  if w.restores then return end
+  redis.call('DEL', REVOKED)
+  for _, trail in ipairs(trails) do redis.call('UNLINK', EVENTS .. trail) end
 end
 local function is_staged(body)
   if not body.blob then return true end
@@ -104,6 +109,16 @@ if ARGV[5] then
   each_row(function(digest, grant)
     if not redis.call('ZSCORE', REVOKED, digest) then redis.call('HSET', TOKENS, digest, grant) end
   end)
+  for _, trail in ipairs(trails) do
+    each_row(function(time, event) redis.call('ZADD', EVENTS .. trail, 'NX', time, event) end)
+    trim_events(trail)
+  end
+  each_row(add_score)
+end
+for _, event in ipairs(w.events or {{}}) do add_event(event[1], event[2]) end
+if w.scores then
+  drop_scores(w.scores[1], w.scores[2])
+  add_score(w.scores[1], w.scores[3])
 end
 if w.key then redis.call('HSET', RECEIPTS, w.key, ARGV[3]) end
 if w.forget then redis.call('HDEL', RECEIPTS, unpack(w.forget)) end

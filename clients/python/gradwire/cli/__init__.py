@@ -24,6 +24,8 @@ _PANELS: dict[str, dict[str, Any]] = {
         "ls": looking.ls,
         "show": looking.show,
         "history": looking.history,
+        "evaluations": looking.evaluations,
+        "events": looking.events,
         "versions": versions.versions,
         "workers": looking.workers,
         "storage": looking.storage,

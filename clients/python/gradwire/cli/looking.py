@@ -13,6 +13,7 @@ from gradwire.cli import output
 from gradwire.cli.options import AsJson, Name, Url
 
 _FIRST_COLUMNS = ("version", "step", "time", "lr", "gradient_norm")
+_OF_METRICS = ("metrics", "evaluation")
 _FORMULA_STARTS = ("=", "+", "-", "@")
 
 
@@ -97,14 +98,49 @@ def history(
     if as_json:
         output.as_json(records)
         return
+    _write_csv(records, _FIRST_COLUMNS)
+
+
+def evaluations(
+    name: Name,
+    after: Annotated[int | None, typer.Option(min=0, help="Only versions above this one.")] = None,
+    as_json: AsJson = False,
+    url: Url = None,
+) -> None:
+    """Print each site's evaluations and training metrics as CSV."""
+    with gradwire.Client(url) as client:
+        records = client.session(name).evaluations(after=after)
+    if as_json:
+        output.as_json(records)
+    else:
+        _write_csv(records, ("version", "kind", "client", "time", "weight"))
+
+
+def events(name: Name, as_json: AsJson = False, url: Url = None) -> None:
+    """List who did what to a session, and when."""
+    with gradwire.Client(url) as client:
+        trail = client.session(name).events()
+    if as_json:
+        output.as_json(trail)
+        return
+    rows = []
+    for event in trail:
+        del event["id"]
+        event.pop("settings", None)  # `show` has the present ones, and `--json` these.
+        known = [output.moment(event.pop("time")), event.pop("by"), event.pop("type")]
+        rows.append([*known, output.shown({key: value for key, value in event.items() if value is not None})])
+    output.table(["TIME", "BY", "EVENT", "DETAILS"], rows)
+
+
+def _write_csv(records: list[dict[str, Any]], first_columns: tuple[str, ...]) -> None:
     # The prefix keeps a metric called `lr` apart from the rate, and any metric's name from being a formula.
     rows = [
-        {key: _cell(value) for key, value in record.items() if key != "metrics"}
-        | {f"metrics.{key}": value for key, value in record["metrics"].items()}
+        {key: _cell(value) for key, value in record.items() if key not in _OF_METRICS}
+        | {f"{kind}.{key}": value for kind in _OF_METRICS for key, value in record.get(kind, {}).items()}
         | {"time": output.moment(record["time"], "milliseconds")}
         for record in records
     ]
-    columns = list(dict.fromkeys([*_FIRST_COLUMNS, *(key for row in rows for key in row)]))
+    columns = list(dict.fromkeys([*first_columns, *(key for row in rows for key in row)]))
     writer = csv.writer(sys.stdout, lineterminator="\n")
     writer.writerow(map(_cell, columns))
     writer.writerows([row.get(column) for column in columns] for row in rows)

@@ -15,6 +15,7 @@ def token(
         str | None, typer.Argument(metavar="[CLIENT]", help="Who the token is for. Without it, list them.")
     ] = None,
     expires_in_s: Annotated[float | None, typer.Option(help="Seconds until the new token ends.")] = None,
+    weight: Annotated[float | None, typer.Option(help="Replaces whatever weight the client sends.")] = None,
     revoke: Annotated[bool, typer.Option("--revoke", help="Revoke all of the client's tokens.")] = False,
     revoke_id: Annotated[
         list[str] | None, typer.Option(help="Revoke the token with this id. It may be repeated.")
@@ -26,8 +27,9 @@ def token(
     revoking = revoke or bool(revoke_id)
     if revoke and participant is None:
         raise typer.BadParameter("--revoke needs the CLIENT whose tokens are to end.")
-    if expires_in_s is not None and (revoking or participant is None):
-        raise typer.BadParameter("--expires-in-s is only for making a CLIENT's token.")
+    for flag, value in (("--expires-in-s", expires_in_s), ("--weight", weight)):
+        if value is not None and (revoking or participant is None):
+            raise typer.BadParameter(f"{flag} is only for making a CLIENT's token.")
     with gradwire.Client(url) as client:
         session = client.session(name)
         if revoking:
@@ -37,7 +39,7 @@ def token(
                 session.revoke_tokens(client=participant)
             output.note("revoked")
         elif participant is not None:
-            made = session.create_token(participant, expires_in_s=expires_in_s)
+            made = session.create_token(participant, expires_in_s=expires_in_s, weight=weight)
             if as_json:
                 output.as_json(made)
             else:
@@ -47,9 +49,15 @@ def token(
             output.as_json(session.tokens())
         else:
             output.table(
-                ["ID", "CLIENT", "CREATED", "EXPIRES"],
+                ["ID", "CLIENT", "CREATED", "EXPIRES", "WEIGHT"],
                 (
-                    [t["id"], t["client"], output.moment(t["created"]), output.moment(t["expires"])]
+                    [
+                        t["id"],
+                        t["client"],
+                        output.moment(t["created"]),
+                        output.moment(t["expires"]),
+                        t["weight"],
+                    ]
                     for t in session.tokens()
                 ),
             )

@@ -1,8 +1,6 @@
 """From contributions to an ordinary step. The log holds that step, so replay needs no aggregator or noise."""
 
-import math
-import statistics
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from msgspec.structs import replace
 
@@ -10,14 +8,17 @@ from gradwire.dtypes import is_float
 from gradwire_workers.backends import Array, Backend
 from gradwire_workers.commands import parameters, requests
 from gradwire_workers.commands.decision import Decision
+from gradwire_workers.commands.federated import budget, participation
 from gradwire_workers.commands.step import plan
-from gradwire_workers.federation import pieces, privacy
+from gradwire_workers.federation import pieces, privacy, scores
 from gradwire_workers.federation.aggregators import AggregationMethod
 from gradwire_workers.federation.aggregators.median import Median
-from gradwire_workers.federation.sums import Term, shares
+from gradwire_workers.federation.clients import MOST_NAMED
+from gradwire_workers.federation.sums import Term
 from gradwire_workers.session.arrays import Arrays, Inputs, Layouts, state_name
 from gradwire_workers.session.effects.step import Assign
-from gradwire_workers.session.state import Participant, Session
+from gradwire_workers.session.participants import Participant
+from gradwire_workers.session.state import Session
 
 
 def allocate(session: Session, backend: Backend, names: Collection[str], *, pulls: bool = False) -> Inputs:
@@ -31,57 +32,68 @@ def allocate(session: Session, backend: Backend, names: Collection[str], *, pull
     return Inputs.allocate(backend, layouts)
 
 
-def step(session: Session, derived: Inputs, participants: Sequence[Participant]) -> Decision:
+def step(session: Session, derived: Inputs, participants: Sequence[Participant], now: float) -> Decision:
     """The step that applies `derived`, with its participants in the history and its privacy counted."""
     parameters.require_finite(session, derived, "parameters")
-    metrics = _metrics(participants, session.federation().robust)
+    metrics = scores.combined(participants, session.federation().robust)
     decision = plan(session, derived, requests.Step.model_construct(metrics=metrics))
     decision.derived = derived
     if derived["parameters"]:
         decision.effects.insert(0, Assign("parameters"))
-    private = session.federation().privacy
-    decision.session = replace(decision.session, spent=privacy.spend(session.spent, private))
-    decision.note(
-        participants=[p.client for p in participants], staleness=[p.staleness for p in participants]
-    )
-    if not private:
-        decision.note(weights=[p.weight for p in participants])
-    if left_out := _left_out(participants):
-        decision.note(left_out=left_out)
+    decision.session = budget.charged(decision.session)
+    participation.record(decision, participants, now)
     return decision
 
 
-def _left_out(participants: Sequence[Participant]) -> dict[str, list[str]]:
-    by_client: dict[str, set[str]] = {}
-    for participant in participants:
-        by_client.setdefault(participant.client, set()).update(participant.left_out)
-    return {client: sorted(names) for client, names in by_client.items() if names}
-
-
-def of_round(session: Session, arrays: Arrays) -> Decision:
+def of_round(session: Session, arrays: Arrays, now: float) -> Decision:
     """The step that the open round comes to. A tensor that a client left out counts as unchanged by it."""
+    method = session.federation().method()
+    if method is None:
+        return of_sums(session, arrays, arrays["round"], now)
     derived = allocate(session, arrays.backend, session.round_names)
-    selected = None
-    if method := session.federation().method():
-        selected = _fill_robustly(session, arrays, method, derived)
-    else:
-        _fill_with_means(session, arrays, derived)
-    decision = step(session, derived, list(session.participants.values()))
-    if selected is not None:
+    selected = _fill_robustly(session, arrays, method, derived)
+    decision = step(session, derived, list(session.participants.values()), now)
+    if selected is not None and len(selected) <= MOST_NAMED:
         decision.note(selected=selected)
     return decision
 
 
-def _fill_with_means(session: Session, arrays: Arrays, derived: Inputs) -> None:
+def of_sums(session: Session, arrays: Arrays, sums: Mapping[str, Array], now: float) -> Decision:
+    """The step by the mean, from the weighted sums of the deltas and of the buffers' values."""
+    private = session.federation().privacy
+    names = session.round_names
+    if private:  # The round may be empty, and gets its noise all the same.
+        names = [name for name, info in session.tensors.items() if info.optimized]
+    derived = allocate(session, arrays.backend, names)
+    _fill_with_means(session, arrays, sums, derived)
+    decision = step(session, derived, list(session.participants.values()), now)
+    if private and private.adaptive_clip:
+        used = budget.clip_norm_of(session, private)
+        counts = session.round.unclipped, len(session.participants), _divisor(session)
+        adapted = privacy.next_clip_norm(private.adaptive_clip, budget.noise_of(session), used, *counts)
+        decision.session = replace(decision.session, adapted_clip_norm=adapted)
+        decision.note(clip_norm=used)
+    return decision
+
+
+def _divisor(session: Session) -> float:
+    """After a secret draw it is the expected number of clients, since the real one would show who came."""
+    if session.draw and session.draw.expected:
+        return len(session.cohort or ()) or session.draw.expected
+    return session.round.weight
+
+
+def _fill_with_means(session: Session, arrays: Arrays, sums: Mapping[str, Array], derived: Inputs) -> None:
     backend = arrays.backend
     absent: dict[str, float] = {}  # For each tensor, the weight of those who left it out.
     for participant in session.participants.values():
         for name in participant.left_out:
             absent[name] = absent.get(name, 0.0) + participant.weight / session.round.unit
     for name, out in derived["gradients"].items():
-        pieces.fill(backend, out, _mean(session, backend, arrays["round"][name]), -1.0)
+        total = sums[name] if sums else backend.xp.zeros(out.size)
+        pieces.fill(backend, out, _mean(session, backend, total), -1.0)
     for name, out in derived["parameters"].items():
-        total = arrays["round"][name]
+        total = sums[name]
         stored = arrays["parameters"][name].reshape(-1)
         if not is_float(out.dtype):
             backend.download([backend.xp.maximum(total, stored) if name in absent else total], [out])
@@ -92,12 +104,13 @@ def _fill_with_means(session: Session, arrays: Arrays, derived: Inputs) -> None:
 
 
 def _mean(session: Session, backend: Backend, total: Array) -> pieces.Values:
-    weight = session.round.weight
+    weight = _divisor(session)
     private = session.federation().privacy
     if not private:
         return lambda part: total[part] / weight
-    # The sums are in units of `round.unit`, and every weight is 1.
-    sigma = private.noise_multiplier * private.clip_norm / session.round.unit
+    # Every weight is 1, and so is the unit of the sums.
+    multiplier = privacy.sum_multiplier(private.adaptive_clip, budget.noise_of(session), weight)
+    sigma = multiplier * budget.clip_norm_of(session, private)
 
     def noised(part: slice) -> Array:
         (noise,) = backend.upload([privacy.normal(part.stop - part.start) * sigma], [total.dtype])
@@ -136,29 +149,3 @@ def _fill_robustly(
             in_order = backend.xp.sort(backend.xp.stack(held(name)), axis=0)
             backend.download([in_order[len(clients) // 2]], [out])
     return None if selected is None else [clients[i] for i in selected]
-
-
-def _metrics(participants: Sequence[Participant], robustly: bool) -> dict[str, float | None]:
-    """Each metric's weighted mean, or its median, over those who reported a finite value."""
-    values: dict[str, list[float]] = {}
-    weights: dict[str, list[float]] = {}
-    combined: dict[str, float | None] = {}
-    for participant in participants:
-        for name, value in participant.metrics.items():
-            combined[name] = None
-            if value is not None:
-                values.setdefault(name, []).append(value)
-                weights.setdefault(name, []).append(participant.weight)
-    for name, reported in values.items():
-        if robustly:
-            middle = [statistics.median_low(reported), statistics.median_high(reported)]
-            combined[name] = _weighted_mean(middle, [1.0, 1.0])
-        else:
-            combined[name] = _weighted_mean(reported, weights[name])
-    return combined
-
-
-def _weighted_mean(values: list[float], weights: list[float]) -> float:
-    # Halved and bounded, since rounding can carry a mean of the largest floats past them.
-    half = math.fsum(share * value / 2 for share, value in zip(shares(weights), values, strict=True))
-    return min(max(2 * half, min(values)), max(values))

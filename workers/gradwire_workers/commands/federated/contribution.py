@@ -1,25 +1,23 @@
 """Deciding a federated contribution: who may send what, and when."""
 
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
 from msgspec.structs import replace
 
-from gradwire import codec
-from gradwire.dtypes import Tensor, is_float
-from gradwire.errors import Conflict, Forbidden, Invalid, NotFinite
+from gradwire.dtypes import is_float
+from gradwire.errors import Conflict, Invalid, NotFinite
 from gradwire_workers.commands import checks, parameters, requests
 from gradwire_workers.commands.decision import Decision, Request
-from gradwire_workers.commands.federated import divergence
+from gradwire_workers.commands.federated import budget, divergence, identity, limits
 from gradwire_workers.commands.federated.modes import mode_of
-from gradwire_workers.commands.messages import Command, Reply
-from gradwire_workers.federation import privacy
+from gradwire_workers.commands.messages import Reply
 from gradwire_workers.runtime.schema import quoted
 from gradwire_workers.session import terms
 from gradwire_workers.session.arrays import Inputs
 from gradwire_workers.session.effects.step import Assign
-from gradwire_workers.session.state import Participant, Session
+from gradwire_workers.session.participants import Participant
+from gradwire_workers.session.state import Session
 
 
 def decide(session: Session, request: Request[requests.Contribution]) -> Decision:
@@ -27,10 +25,14 @@ def decide(session: Session, request: Request[requests.Contribution]) -> Decisio
     fields = request.fields
     inputs = request.inputs
     federation = session.federation()
-    client = _client(request)
+    client = identity.required(request)
+    if federation.secure:
+        raise Conflict("this session is secure, and takes only masked updates; use the SDK's `rounds()`")
+    budget.require_left(session)
     mode = mode_of(session)
     staleness = mode.staleness(session, fields.base_version)
-    participant = Participant(client, fields.weight, staleness, fields.metrics)
+    weight = limits.weight_of(session, request)
+    participant = Participant(client, weight, staleness, fields.metrics, tag=fields.tag)
     kind = _kind(inputs)
     mode.admit(session, request, participant)
     first = not session.tensors
@@ -39,7 +41,7 @@ def decide(session: Session, request: Request[requests.Contribution]) -> Decisio
             raise Conflict("the session has no parameters yet, and its owner must PUT them first")
         session = parameters.accept(session, request, add=False)
         # The model is now this client's own data, with no noise on it.
-        session = replace(session, spent=privacy.spend(session.spent, None))
+        session = budget.charged(session)
     norms = _check_tensors(session, inputs, fields.block_size)
     sent = [name for field in terms.FIELDS for name in inputs[field]]
     names = [name for name in sent if not session.tensors[name].frozen]
@@ -49,6 +51,8 @@ def decide(session: Session, request: Request[requests.Contribution]) -> Decisio
         )
     if not first and divergence.would_spread(session):
         divergence.refuse(session, request, client, names, norms)
+    if cut_from := limits.excess_norm(session, request, names):
+        participant = replace(participant, cut_from=cut_from)
     decision = mode.contribute(session, request, participant, names, first)
     if len(names) < len(sent):
         decision.outcome = decision.outcome | {"ignored": [*decision.outcome.get("ignored", ()), "frozen"]}
@@ -62,26 +66,6 @@ def reply(session: Session, request: Request[requests.Contribution], fields: dic
     if session.policy.settings.federation is None:  # A repeat, after federation was turned off.
         return Reply(200, fields)
     return mode_of(session).reply(session, request, fields)
-
-
-def scoped(command: Command, body: Tensor) -> Command:
-    """The command with its idempotency key made the client's own: two clients may both choose "round-3"."""
-    client = command.client
-    if client is None and codec.header_size(body) <= command.limits.header_bytes:
-        client = codec.decode(body)[0].get("client")
-        with suppress(ValueError, Invalid):  # as `decide` will read it, since ["a"] is "a" too
-            client = requests.Contribution.model_validate({"client": client}).client
-    return replace(command, key=f"{str(client)[:210]}\n{command.key}")
-
-
-def _client(request: Request[requests.Contribution]) -> str:
-    named = request.fields.client
-    proven = request.command.client
-    if proven is not None and named not in (None, proven):
-        raise Forbidden(f"this token contributes as {quoted(proven)}, not as {quoted(named)}")
-    if client := proven or named:
-        return client
-    raise Invalid('client is required: any name that tells this client from the others, as in "client": "a"')
 
 
 def _kind(inputs: Inputs) -> str:

@@ -5,36 +5,26 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from gradwire.errors import AlreadyContributed, Invalid, NotFinite, NotInCohort
+from gradwire.errors import AlreadyContributed, Invalid, NotInCohort
 from gradwire_workers.commands import requests
 from gradwire_workers.commands.decision import Decision, Request
-from gradwire_workers.commands.federated.quorum import (
-    cohort_of,
-    counts_once,
-    is_due,
-    most_each,
-    next_look_at,
-    quorum_of,
-)
-from gradwire_workers.federation.settings import Privacy
+from gradwire_workers.commands.federated import budget, limits
+from gradwire_workers.commands.federated.clock import is_due, next_look_at
+from gradwire_workers.commands.federated.quorum import cohort_of, counts_once, is_secret, most_each, quorum_of
+from gradwire_workers.federation.clients import is_among
 from gradwire_workers.runtime.schema import quoted
-from gradwire_workers.session import terms
 from gradwire_workers.session.effects.federated import Accumulate, KeepContribution
-from gradwire_workers.session.state import Participant, Session
+from gradwire_workers.session.participants import Participant, Participants
+from gradwire_workers.session.state import Session
 
 
 def admit(session: Session, client: str, has_token: bool) -> None:
     cohort = cohort_of(session)
-    if cohort is not None and client not in cohort:
+    if cohort is not None and not is_among(client, cohort):
         raise NotInCohort(f"client {quoted(client)} is not in this round's cohort", version=session.version)
     most = most_each(session, has_token)
-    if most is None:
-        return
-    if counts_once(session.federation()):
-        own = int(client in session.participants)
-    else:
-        own = sum(participant.client == client for participant in session.participants.values())
-    if own >= most:
+    own = len(session.participants.of_client(client)) if most else 0
+    if most and own >= most:
         share = "" if most == 1 else f" {own} times, which is one site's share"
         raise AlreadyContributed(
             f"client {quoted(client)} has contributed to this round{share}; wait for the next version",
@@ -47,9 +37,11 @@ def join(
 ) -> Decision:
     federation = session.federation()
     block_size = request.fields.block_size
-    damping = federation.damping(participant.staleness)
+    damping = limits.factor_of(session, participant)
     slot = str(len(session.participants))
-    outcome: dict[str, Any] = {"received": len(session.participants) + 1, "quorum": quorum_of(session)}
+    received = None if is_secret(session) else len(session.participants) + 1
+    outcome: dict[str, Any] = {"received": received, "quorum": quorum_of(session)}
+    before = session.round if session.is_round_open else replace(session.round, opened=request.now)
     if federation.privacy:
         # These describe the client's data, and would leave with no noise.
         unused = {
@@ -60,10 +52,13 @@ def join(
         outcome["ignored"] = [field for field, given in unused.items() if given]
         participant = replace(participant, weight=1.0, metrics={})
         names = [name for name in names if not session.tensors[name].buffer]
-        damping *= _clipping(session, request, federation.privacy, names)
+        _require_whole(session, names)
+        norm = limits.norm_of(session, request, names)
+        clip_norm = budget.clip_norm_of(session, federation.privacy)
+        damping *= clip_norm / max(norm, clip_norm)
+        before = replace(before, unclipped=before.unclipped + (norm <= clip_norm))
     session = _with_names(session, names)
     participant = replace(participant, left_out=sorted(set(session.round_names).difference(names)))
-    before = session.round if session.participants else replace(session.round, opened=request.now)
     # Weights are counted in a power of two near the largest, which rounds nothing and cannot overflow.
     unit = max(before.unit, math.ldexp(0.5, math.frexp(participant.weight)[1]))
     weight = participant.weight / unit
@@ -77,7 +72,7 @@ def join(
     held = KeepContribution(slot, damping, block_size)
     summed = Accumulate(weight, damping, shrink, block_size)
     decision = Decision(after, [held if federation.robust else summed], outcome=outcome)
-    if not session.participants or is_due(after, request.now):
+    if not session.is_round_open or is_due(after, request.now):
         decision.deadline = next_look_at(after, request.now)
     return decision
 
@@ -89,21 +84,13 @@ def _with_names(session: Session, names: list[str]) -> Session:
     if not new:
         return session
     earlier = {key: replace(p, left_out=p.left_out + new) for key, p in session.participants.items()}
-    return replace(session, round_names=session.round_names + new, participants=earlier)
+    return replace(session, round_names=session.round_names + new, participants=Participants(earlier))
 
 
-def _clipping(
-    session: Session, request: Request[requests.Contribution], private: Privacy, names: list[str]
-) -> float:
-    """The factor that clips this contribution."""
+def _require_whole(session: Session, names: list[str]) -> None:
     # If a client could choose its tensors, that choice would show in the result with no noise on it.
     if lacking := {name for name, info in session.tensors.items() if info.optimized}.difference(names):
         raise Invalid(
             f"this contribution lacks {quoted(min(lacking))}; under privacy each holds every optimized "
             "tensor, so the owner must list those that are not trained in `frozen`"
         )
-    deltas = terms.of(session, request.arrays, request.inputs, request.fields.block_size, names)
-    norm = math.hypot(*sorted(term.norm() for _, term in deltas))
-    if not math.isfinite(norm):
-        raise NotFinite("this contribution is too large to clip: the square of its norm overflows")
-    return private.clip_norm / max(norm, private.clip_norm)

@@ -1,4 +1,4 @@
-"""Who the open round waits for, and when it is due to close."""
+"""Who the open round is for, and how many it waits for."""
 
 import math
 
@@ -12,13 +12,25 @@ def counts_once(federation: Federation) -> bool:
     return federation.traits.synchronous or federation.robust or federation.privacy is not None
 
 
+def is_secret(session: Session) -> bool:
+    """Whether the open round was drawn in secret, so that nothing may depend on how many come."""
+    return session.draw is not None and session.draw.expected is not None
+
+
 def cohort_of(session: Session) -> list[str] | None:
-    return session.federation().cohort if session.cohort is None else session.cohort
+    if session.cohort is not None:
+        return session.cohort
+    if session.draw:
+        return session.draw.cohort
+    federation = session.federation()
+    return [] if federation.sample else federation.cohort
 
 
 def quorum_of(session: Session) -> int | None:
     federation = session.federation()
     cohort = cohort_of(session)
+    if is_secret(session):
+        return None
     if cohort and counts_once(federation):
         return min(len(cohort), federation.quorum or MOST_CLIENTS)
     return federation.quorum
@@ -27,6 +39,8 @@ def quorum_of(session: Session) -> int | None:
 def min_clients_of(session: Session) -> int:
     """How many distinct clients the deadline needs."""
     federation = session.federation()
+    if is_secret(session):
+        return 0
     needed = federation.min_clients
     if needed is None:
         quorum = quorum_of(session) or MOST_CLIENTS
@@ -46,33 +60,3 @@ def most_each(session: Session, has_token: bool) -> int | None:
         return None
     # A site that filled all but one place could subtract its own updates, and see the other site's.
     return math.ceil(federation.quorum / 2)
-
-
-def deadline_of(session: Session) -> float | None:
-    deadline_s = session.federation().deadline_s
-    return session.round.opened + deadline_s if deadline_s and session.participants else None
-
-
-def clients_of(session: Session) -> list[str]:
-    return list(dict.fromkeys(participant.client for participant in session.participants.values()))
-
-
-def is_due(session: Session, now: float) -> bool:
-    """Whether a round that has contributions must close."""
-    received = len(session.participants)
-    deadline = deadline_of(session)
-    if session.round.closing or received >= (quorum_of(session) or MOST_CLIENTS):
-        return True
-    if deadline is None or now < deadline:
-        return False
-    return len({p.client for p in session.participants.values()}) >= min_clients_of(session)
-
-
-def next_look_at(session: Session, now: float) -> float | None:
-    """When the fleet must look at the session, even if no request comes.
-
-    A round that is due closes at once. It still gets a time, in case the worker crashes first.
-    """
-    if not session.participants:
-        return None
-    return now if is_due(session, now) else deadline_of(session)

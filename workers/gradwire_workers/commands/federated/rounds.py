@@ -1,25 +1,21 @@
 """Ending the open round, steering it by hand, and changing settings under it."""
 
-import msgspec
 from msgspec.structs import replace
 
 from gradwire.errors import Conflict, Invalid
 from gradwire_workers.commands import checks, requests
 from gradwire_workers.commands.decision import Decision, Request
-from gradwire_workers.commands.federated import aggregate
-from gradwire_workers.commands.federated.quorum import (
-    clients_of,
-    cohort_of,
-    next_look_at,
-)
-from gradwire_workers.federation import privacy
+from gradwire_workers.commands.federated import aggregate, budget
+from gradwire_workers.commands.federated.clock import next_look_at
+from gradwire_workers.commands.federated.quorum import cohort_of, is_secret
+from gradwire_workers.federation.clients import MOST_NAMED
 from gradwire_workers.federation.settings import Federation
 from gradwire_workers.runtime.schema import quoted
 from gradwire_workers.session.effects.federated import Release
-from gradwire_workers.session.state import Abandoned, Round, Session
+from gradwire_workers.session.state import Abandoned, Session
 
 # What may change while a round has contributions: none of these touches what is already summed.
-_ADJUSTABLE = {"quorum", "min_clients", "deadline_s", "cohort", "max_staleness"}
+_ADJUSTABLE = {"quorum", "min_clients", "deadline_s", "cohort", "max_staleness", "config"}
 
 
 def steer(session: Session, request: Request[requests.Steer]) -> Decision:
@@ -28,14 +24,11 @@ def steer(session: Session, request: Request[requests.Steer]) -> Decision:
     if not federation.traits.gathers:
         raise Conflict(f"a session in {federation.mode} mode has no rounds")
     checks.staleness(session, fields.base_version, 0)
+    require_not_unmasking(session)
     if fields.action == "abandon":
         return abandon(session, request.now, "abandoned by hand")
     if fields.action == "close":
-        if len(session.participants) < federation.least_clients:
-            raise Conflict(
-                f"the round has {len(session.participants)} contribution(s), and needs at least "
-                f"{federation.least_clients} to close; wait, or abandon it"
-            )
+        _require_closable(session)
         after = replace(session, round=replace(session.round, closing=True))
     else:
         federation.check_cohort(fields.cohort, "cohort")
@@ -44,11 +37,28 @@ def steer(session: Session, request: Request[requests.Steer]) -> Decision:
     return Decision(after, deadline=next_look_at(after, request.now))
 
 
+def require_not_unmasking(session: Session) -> None:
+    """Abandoning a round once its shares are in would give a second sum over nearly the same sites."""
+    if session.secure_progress.phase == "unmask":
+        raise Conflict("the secure round is being unmasked, and must end by itself; try again after it")
+
+
+def _require_closable(session: Session) -> None:
+    if is_secret(session):
+        raise Conflict("a private round that is sampled by rate closes only at its deadline")
+    least = max(session.federation().least_clients, session.secure_progress.threshold)
+    if len(session.participants) < least:
+        raise Conflict(
+            f"the round has {len(session.participants)} contribution(s), and needs at least "
+            f"{least} to close; wait, or abandon it"
+        )
+
+
 def _require_members(session: Session) -> None:
     cohort = cohort_of(session)
     if cohort is None:
         return
-    if outside := set(clients_of(session)) - set(cohort):
+    if outside := set(session.participants.clients()) - set(cohort):
         raise Conflict(
             f"client {quoted(min(outside))} has contributed, and the new cohort leaves it out; "
             "include it, or abandon the round first"
@@ -57,33 +67,43 @@ def _require_members(session: Session) -> None:
 
 def close(session: Session, request: Request[requests.Close]) -> Decision:
     if request.fields.failure is not None:
-        # The overflow tells something about the noised result, so the round costs privacy all the same.
-        if private := session.federation().privacy:
-            session = replace(session, spent=privacy.spend(session.spent, private))
-        return abandon(session, request.now, request.fields.failure)
-    decision = aggregate.of_round(session, request.arrays)
-    decision.session = replace(_next(decision.session), cohort=None)
-    decision.effects.append(Release())
-    decision.note(round=session.round.number)
-    return decision
+        return give_up(session, request.now, request.fields.failure)
+    return closed(aggregate.of_round(session, request.arrays, request.now))
+
+
+def closed(step: Decision) -> Decision:
+    """The round's step, with the next round begun."""
+    step.note(round=step.session.round.number)
+    step.session = replace(_next(step.session), cohort=None)
+    step.effects.append(Release())
+    return step
+
+
+def give_up(session: Session, now: float, failure: str) -> Decision:
+    """Abandons a round whose result could not be applied."""
+    # The overflow tells something about the noised result, so the round costs privacy all the same.
+    if session.federation().privacy and not is_secret(session):
+        session = budget.charged(session)
+    return abandon(session, now, failure)
 
 
 def abandon(session: Session, now: float, reason: str) -> Decision:
     """The model and its version stay, so the same clients may contribute again, and so does the cohort."""
-    record = Abandoned(session.round.number, now, reason, clients_of(session))
-    history = {"abandoned": [msgspec.to_builtins(record)]} if session.tensors else None
-    return Decision(replace(_next(session), abandoned=record), [Release()], history=history)
+    session = budget.forfeited(session)
+    clients = session.participants.clients()
+    record = {
+        "round": session.round.number,
+        "time": now,
+        "reason": reason,
+        "participants": clients[:MOST_NAMED],
+    }
+    after = replace(_next(session), abandoned=Abandoned(session.round.number, now, reason, clients))
+    return Decision(after, [Release()], history={"abandoned": [record]} if session.tensors else None)
 
 
 def _next(session: Session) -> Session:
-    previous = clients_of(session) or session.previous_clients
-    return replace(
-        session,
-        round=Round(session.round.number + 1),
-        participants={},
-        round_names=[],
-        previous_clients=previous,
-    )
+    previous = session.participants.clients() or session.previous_clients
+    return replace(session.with_empty_round(session.round.number + 1), previous_clients=previous, draw=None)
 
 
 def reconfigure(before: Session, after: Session, now: float) -> Decision:
@@ -92,6 +112,7 @@ def reconfigure(before: Session, after: Session, now: float) -> Decision:
     new = after.policy.settings.federation
     if old is None or old == new:
         return Decision(after)
+    budget.require_kept(before, after.policy)
     if old.privacy and not (new and new.privacy):
         raise Invalid("federation.privacy cannot be turned off in a running session; fork it instead")
     if new is None or new.mode != old.mode:
@@ -106,4 +127,5 @@ def reconfigure(before: Session, after: Session, now: float) -> Decision:
         return Decision(replace(after, replies={}), [Release()])
     new.check_cohort(after.cohort, "the round's cohort")
     _require_members(after)
-    return Decision(after, deadline=next_look_at(after, now))
+    # A change may end a round that has no contributions, and a look too many does no harm.
+    return Decision(after, deadline=next_look_at(after, now) if new.secure or not after.secure_keys else None)

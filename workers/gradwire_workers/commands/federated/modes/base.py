@@ -8,7 +8,8 @@ from gradwire_workers.commands import checks, requests
 from gradwire_workers.commands.decision import Decision, Request
 from gradwire_workers.commands.messages import Reply
 from gradwire_workers.federation.settings import ModeTraits
-from gradwire_workers.session.state import Participant, Session
+from gradwire_workers.session.participants import Participant
+from gradwire_workers.session.state import Session
 
 Contribution = Request[requests.Contribution]
 
@@ -41,10 +42,6 @@ class Mode:
     def reply(self, session: Session, request: Contribution, fields: dict[str, Any]) -> Reply:
         """The answer to a contribution, and to a repeat of it."""
         return Reply(200, fields)
-
-    def describe(self, session: Session, site: str | None) -> dict[str, Any]:
-        """The status's `round` and `privacy`. `site` is the client whose token asks, if one does."""
-        return {}
 
     def memory_bytes(self, session: Session) -> int:
         """The most that it holds beside the model and the optimizer's state."""

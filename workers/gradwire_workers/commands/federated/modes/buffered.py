@@ -2,7 +2,8 @@ from gradwire.errors import Invalid
 from gradwire_workers.commands.federated.modes.base import STALENESS_SETTINGS, Contribution
 from gradwire_workers.commands.federated.modes.rounds import ROUND_SETTINGS, Rounds
 from gradwire_workers.federation.settings import ModeTraits
-from gradwire_workers.session.state import Participant, Session
+from gradwire_workers.session.participants import Participant
+from gradwire_workers.session.state import Session
 
 
 class Buffered(Rounds):

@@ -13,7 +13,8 @@ from gradwire_workers.commands.messages import Reply
 from gradwire_workers.federation.settings import ModeTraits
 from gradwire_workers.session.arrays import state_name
 from gradwire_workers.session.effects.federated import KeepPulls
-from gradwire_workers.session.state import Participant, Session
+from gradwire_workers.session.participants import Participant
+from gradwire_workers.session.state import Session
 
 
 class Elastic(FedAsync):

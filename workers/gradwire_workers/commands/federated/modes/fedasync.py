@@ -1,12 +1,13 @@
 from gradwire.dtypes import is_float
 from gradwire_workers.commands.decision import Decision
-from gradwire_workers.commands.federated import aggregate
+from gradwire_workers.commands.federated import aggregate, limits
 from gradwire_workers.commands.federated.modes.base import STALENESS_SETTINGS, Contribution, Mode
 from gradwire_workers.federation import pieces
 from gradwire_workers.federation.settings import ModeTraits
 from gradwire_workers.federation.sums import Term
 from gradwire_workers.session import terms
-from gradwire_workers.session.state import Participant, Session
+from gradwire_workers.session.participants import Participant
+from gradwire_workers.session.state import Session
 
 _ALONE = {"received": 1, "quorum": 1}
 
@@ -37,12 +38,13 @@ def move_towards(
     federation = session.federation()
     backend = request.arrays.backend
     rate = (federation.alpha or 1.0) * federation.damping(participant.staleness)
+    limited_rate = (federation.alpha or 1.0) * limits.factor_of(session, participant)
     derived = aggregate.allocate(session, backend, names, pulls=pulls)
     for name, term in terms.of(session, request.arrays, request.inputs, request.fields.block_size, names):
         info = session.tensors[name]
         stored = request.arrays["parameters"][name].reshape(-1)
         if not info.buffer:
-            pieces.fill(backend, derived["gradients"][name], term, -rate)
+            pieces.fill(backend, derived["gradients"][name], term, -limited_rate)
         elif is_float(info.dtype):
             # No share of the way leads out of an infinity, so there the client's value stands, with no pull.
             is_infinite = backend.xp.isinf(stored)
@@ -55,7 +57,7 @@ def move_towards(
                 pieces.fill(backend, derived["pulls"][name], Term(backend, *ends), -rate)
         else:
             backend.download([backend.xp.maximum(stored, term.value)], [derived["parameters"][name]])
-    decision = aggregate.step(session, derived, [participant])
+    decision = aggregate.step(session, derived, [participant], request.now)
     decision.outcome = _ALONE
     return decision
 

@@ -1,10 +1,11 @@
 from typing import Any
 
 from gradwire_workers.commands.decision import Decision
-from gradwire_workers.commands.federated import joining, status
+from gradwire_workers.commands.federated import joining
 from gradwire_workers.commands.federated.modes.base import Contribution, Mode
 from gradwire_workers.federation.settings import ModeTraits
-from gradwire_workers.session.state import Participant, Session
+from gradwire_workers.session.participants import Participant
+from gradwire_workers.session.state import Session
 
 ROUND_SETTINGS: dict[str, Any] = {
     "quorum": None,
@@ -13,6 +14,7 @@ ROUND_SETTINGS: dict[str, Any] = {
     "aggregator": {},
     "privacy": None,
     "cohort": None,
+    "max_weight": None,
 }
 
 
@@ -20,7 +22,7 @@ class Rounds(Mode):
     """All contributions start from one version, and the model moves when their round closes."""
 
     name = "rounds"
-    traits = ModeTraits(ROUND_SETTINGS, gathers=True, synchronous=True)
+    traits = ModeTraits({**ROUND_SETTINGS, "sample": None, "secure": None}, gathers=True, synchronous=True)
 
     def admit(self, session: Session, request: Contribution, participant: Participant) -> None:
         joining.admit(session, participant.client, has_token=request.command.client is not None)
@@ -29,9 +31,6 @@ class Rounds(Mode):
         self, session: Session, request: Contribution, participant: Participant, names: list[str], first: bool
     ) -> Decision:
         return joining.join(session, request, participant, names)
-
-    def describe(self, session: Session, site: str | None) -> dict[str, Any]:
-        return status.describe(session, site)
 
     def memory_bytes(self, session: Session) -> int:
         federation = session.federation()

@@ -1,0 +1,1 @@
+"""A site's part in a federated session, which `Session.rounds` runs."""

@@ -1,0 +1,1 @@
+"""The server's side of secure aggregation. The arithmetic is in `gradwire.secure`."""
