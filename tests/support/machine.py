@@ -1,5 +1,7 @@
 """The state machine by itself: no Redis, no sockets and no event loop."""
 
+import math
+
 import msgspec
 import numpy as np
 
@@ -42,6 +44,14 @@ class Machine:
         if due := verbs.due(self.session, request.now):
             self.write(due.verb)
         return decision
+
+    def read(self, verb, *, site=None):
+        request = verbs.read_request(Command(verb, "test", client=site), None, self.arrays)
+        return verbs.answer(self.session, request, {}).fields
+
+    def pass_deadline(self):
+        """Makes the write that is due once the round's deadline has passed."""
+        self.write(verbs.due(self.session, math.inf).verb)
 
     def contribute(self, client, value, **fields):
         fields = {"client": client, "base_version": self.session.version, **fields}

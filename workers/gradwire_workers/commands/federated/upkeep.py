@@ -11,9 +11,8 @@ from gradwire_workers.session.state import Session
 
 def followed(before: Session, after: Session) -> Session:
     """`before` is empty for a session that the write creates."""
-    if not (after.policy.settings.federation or before.draw or budget.privacy_of(before)):
-        return after
-    if _is_same_round(before, after):
+    was_federated = bool(before.settings and before.policy.settings.federation)
+    if not (was_federated or after.policy.settings.federation) or _is_same_round(before, after):
         return after
     if after.secure_keys and not after.participants and _undoes_secure_round(before, after):
         # Its members have trained for nothing, as in a plain round. Their keys are never used again.
