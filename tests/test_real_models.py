@@ -1,6 +1,8 @@
 """The main job, on real data and a published model."""
 
+import re
 import subprocess
+import sys
 
 import numpy as np
 import safetensors.torch
@@ -8,6 +10,7 @@ import torch
 from huggingface_hub import hf_hub_download
 
 from examples import digits
+from tests.support.paths import ROOT
 
 
 def test_digits_reach_95_percent_along_the_local_optimizers_loss_curve(client, name):
@@ -54,3 +57,12 @@ def test_the_published_resnet18_is_put_with_curl_and_steps_like_torch(server, cl
         # Each step moves an element by about 1e-3. What is left is float32's rounding.
         np.testing.assert_allclose(remote[key], tensor, rtol=1e-6, atol=1e-8, err_msg=key)
     session.delete()
+
+
+def test_the_study_limits_its_bad_site_and_rewinds():
+    command = [sys.executable, "examples/study.py", "--rounds", "1", "--steps", "1"]
+    printed = subprocess.run(command, cwd=ROOT, check=True, capture_output=True, text=True).stdout
+    versions = re.findall(r"version \d: held-out loss (\S+), cut (.*)", printed)
+    assert [cut for _, cut in versions] == ["[]", "['zipfile']", "['zipfile']", "[]", "[]"]
+    assert 3 < float(versions[3][0]) < 6  # distilgpt2's own loss, again
+    assert printed.endswith("owner: token_revoked zipfile\nowner: settings_changed \nowner: rewound \n")

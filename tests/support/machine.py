@@ -41,6 +41,7 @@ class Machine:
         entry = Entry.between(self.session or Session(), decision.session, decision.effects)
         self.log.append((msgspec.msgpack.encode(entry), inputs.pack().copy()))
         self.session = decision.session
+        self.last = decision
         if due := verbs.due(self.session, request.now):
             self.write(due.verb)
         return decision

@@ -60,3 +60,14 @@ def test_workers(run, client):
     (worker,) = client.workers()
     assert run("workers").out.splitlines()[1].split()[:2] == [worker["id"], worker["device"]]
     assert run("workers", "--json").json()[0]["memory_bytes"] == worker["memory_bytes"]
+
+
+def test_a_study_s_records(run, client, name):
+    session = client.create(name, parameters={"w": 0}, federation={"quorum": 1})
+    run("token", name, "=a", "--weight", "3")
+    session.evaluate({"accuracy": 0.5}, version=0, client="=a", weight=2)
+    (row,) = csv.DictReader(run("evaluations", name).out.splitlines())
+    assert (row["client"], row["weight"], row["metrics.accuracy"]) == ("'=a", "2.0", "0.5")
+    (row,) = csv.DictReader(run("history", name).out.splitlines())
+    assert row["evaluation.accuracy"] == "0.5"
+    assert "weight=3" in run("events", name).out.splitlines()[-1]

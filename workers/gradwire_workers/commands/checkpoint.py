@@ -13,7 +13,7 @@ from gradwire_workers.commands.decision import Decision, Request
 from gradwire_workers.commands.federated import budget
 from gradwire_workers.commands.messages import Reply
 from gradwire_workers.federation.accounting import Charge
-from gradwire_workers.federation.options import LARGEST_CLIP_NORM
+from gradwire_workers.federation.options import LARGEST_CLIP_NORM, LARGEST_NOISE
 from gradwire_workers.rules import Progress
 from gradwire_workers.runtime.schema import Count, Model, NonNegative, one_of, quoted
 from gradwire_workers.session import kept
@@ -49,6 +49,7 @@ class Checkpoint(Model):
     schedule_memory: dict[str, float] = {}
     privacy_spent: list[Released] = Field([], description="The federated rounds that shaped the parameters.")
     adapted_clip_norm: Annotated[float, Field(gt=0, le=2 * LARGEST_CLIP_NORM)] | None = None
+    found_noise: Annotated[float, Field(gt=0, le=LARGEST_NOISE)] | None = None
     rounds: Count = Field(0, description="Rounds that ended. The open one is never in a checkpoint.")
     changes: Changes | None = Field(None, description="Settings to change while restoring, as a fork does.")
 
@@ -83,6 +84,7 @@ def export(session: Session, request: Request[Any], _: dict[str, Any]) -> Reply:
         "schedule_memory": session.schedule_memory,
         "privacy_spent": [Charge.of_key(key)._asdict() | {"rounds": n} for key, n in session.spent.items()],
         "adapted_clip_norm": session.adapted_clip_norm,
+        "found_noise": session.found_noise,
         "rounds": session.round.number - 1,
     }
     arrays = request.arrays
@@ -147,7 +149,9 @@ def _filled(empty: Session, request: Request[Any]) -> Session:
     spent = Counter(session.spent)
     for released in file.privacy_spent:
         spent[Charge(released.noise_multiplier, released.rate).key()] += released.rounds
-    session = replace(session, spent=dict(spent), adapted_clip_norm=file.adapted_clip_norm)
+    session = replace(
+        session, spent=dict(spent), adapted_clip_norm=file.adapted_clip_norm, found_noise=file.found_noise
+    )
     for key, tensor in state.items():
         slot, _, name = key.partition("/")
         info = session.info("state", name)
@@ -160,12 +164,8 @@ def _filled(empty: Session, request: Request[Any]) -> Session:
 
 
 def _fork(decision: Decision, request: Request[Checkpoint], policy: Policy) -> None:
-    budget.require_kept(decision.session, policy)
     session, moved = lifecycle.reconfigured(decision.session, policy)
-    old = budget.privacy_of(decision.session)
-    new = budget.privacy_of(session)
-    if old and new and old.clip_norm != new.clip_norm:
-        session = replace(session, adapted_clip_norm=None)
+    session = budget.forked(decision.session, session)
     decision.session = replace(session, origin=origin.digest(policy))
     if not moved:
         return

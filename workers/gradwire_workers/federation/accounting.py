@@ -79,7 +79,6 @@ def _least_noise(
     def fits(power: int) -> bool:
         return epsilon(spend(dict(spent), Charge(_NOISE_STEP**power, rate), rounds), delta) <= max_epsilon
 
-    # The search is over powers of one step, so that a checkpoint of the session finds the same noise again.
     high = int(math.log(LARGEST_NOISE, _NOISE_STEP))
     low = int(math.log(1e-3, _NOISE_STEP))
     if not fits(high):

@@ -12,6 +12,7 @@ import pytest
 
 import gradwire
 from gradwire_service.config import Config
+from tests.support import topologies
 from tests.support.processes import GRADWIRE, Redis, Server, environment
 from tests.support.wire import BINARY, head
 
@@ -90,3 +91,21 @@ def test_the_redis_password_is_never_printed(tmp_path):
             assert failed.status_code == 503
             assert str(redis.port) in failed.text and str(redis.port) in server.output()
             assert "hunter2" not in failed.text + server.output()
+
+
+def test_only_clients_with_a_certificate_from_the_authority_get_in(tmp_path, certificate):
+    cert, key = certificate
+    member = dict(zip(("cert_file", "key_file"), topologies.certificate(tmp_path / "member"), strict=True))
+    stranger = dict(zip(member, topologies.certificate(tmp_path / "stranger"), strict=True))
+    flags = ("--tls-cert", cert, "--tls-key", key, "--tls-client-ca", member["cert_file"])
+    with Server(tmp_path, "--device", "numpy", *flags) as server:
+        with server.client(ca_file=cert, **member) as client:
+            assert client.sessions() == []
+        for options, hint in (({}, "cert_file"), (stranger, "no answer")):
+            with (
+                server.client(ca_file=cert, retry_s=0, **options) as client,
+                pytest.raises(gradwire.Unavailable, match=hint),
+            ):
+                client.sessions()
+        with pytest.raises(gradwire.Invalid, match="cannot load cert_file"):
+            server.client(ca_file=cert, cert_file=member["cert_file"], key_file=key).sessions()

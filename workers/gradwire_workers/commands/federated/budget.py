@@ -86,7 +86,19 @@ def as_of_now(past: Session, present: Session) -> Session:
     if not has_budget(present):
         return past
     settings = past.policy.settings.model_copy(update={"federation": present.federation()})
-    return replace(past, settings=Policy(settings).text)
+    return replace(past, settings=Policy(settings).text, found_noise=present.found_noise)
+
+
+def forked(source: Session, fork: Session) -> Session:
+    """The fork, without what was worked out for settings that it has changed."""
+    require_kept(source, fork.policy)
+    old = privacy_of(source)
+    new = privacy_of(fork)
+    if old and new and old.clip_norm != new.clip_norm:
+        fork = replace(fork, adapted_clip_norm=None)
+    if old and new and _plan_of(source) != _plan_of(fork):
+        fork = replace(fork, found_noise=None)
+    return fork
 
 
 def reckoned(before: Session, after: Session) -> Session:
@@ -99,7 +111,9 @@ def reckoned(before: Session, after: Session) -> Session:
         return _checked(replace(after, found_noise=None, is_budget_spent=False))
     is_new = old is None or _plan_of(before) != _plan_of(after)
     try:
-        if is_new:
+        if is_new and not (
+            old is None and private.rounds and after.found_noise
+        ):  # A checkpoint brings its own.
             after = replace(after, found_noise=_find_noise(after, private))
         after = replace(after, is_budget_spent=_would_pass(after, private))
     except ImportError:
