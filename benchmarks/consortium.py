@@ -1,4 +1,4 @@
-"""A round of very many clients, and DiLoCo on four processes: `python -m benchmarks.consortium [crowd] [diloco]`."""
+"""A round of very many clients, and DiLoCo on four processes. Name `crowd` or `diloco` to run just that."""
 
 import asyncio
 import copy

@@ -113,9 +113,7 @@ def main():
     for label in parser.parse_args().only:
         if label == "memory":
             few, many = (our_rounds(sites, 10**6, 1)[2] for sites in (10, 100))
-            print(
-                f"peak memory at 1M: {few:.0f} MB with 10 sites, {many:.0f} with 100: {many / few:.2f}x (at most 1.5)"
-            )
+            print(f"peak MB: {few:.0f} with 10 sites, {many:.0f} with 100; {many / few:.2f}x (at most 1.5)")
             continue
         ours, our_error, _ = our_rounds(*SIZES[label])
         with ProcessPoolExecutor(1, _SPAWN) as pool:

@@ -7,7 +7,8 @@ import ssl
 import time
 import urllib.request
 from collections.abc import Callable, Coroutine
-from contextlib import closing
+from contextlib import closing, suppress
+from dataclasses import replace
 from typing import Any, Concatenate, ParamSpec, Protocol, TypedDict, TypeVar
 
 import httpx
@@ -16,7 +17,7 @@ import numpy as np
 from gradwire import buffers, codec
 from gradwire._plans import Plan, Send, Server
 from gradwire._transport import Pool, Received
-from gradwire.errors import Invalid
+from gradwire.errors import Error, Invalid
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -33,7 +34,7 @@ class Options(TypedDict, total=False):
     key_file: str | os.PathLike[str] | None
 
 
-class _Connection:
+class Connection:
     """The address, credentials and route of a client."""
 
     def __init__(
@@ -77,6 +78,18 @@ class _Connection:
         self._proxy = f"http://{proxy}" if proxy and "://" not in proxy else proxy
         self._pool = Pool(self._url)
         self._plain = self._url.scheme == "http" and not self._proxy
+
+    def try_once(self, plan_for: Callable[[Server], Plan[None]], process_id: int) -> None:
+        """For a finalizer, which may run in any thread: one brief attempt, on a connection of its own."""
+        if os.getpid() != process_id:  # A forked child has only a copy of the object.
+            return
+        options: Options = {
+            "ca_file": self._ca_file,
+            "cert_file": self._cert_file,
+            "key_file": self._key_file,
+        }
+        with closing(Blocking(self.server.url, **options)) as own, suppress(Error):
+            own.run(plan_for(replace(self.server, timeout_s=2.0, retry_s=0.0)))
 
     def _httpx_options(self) -> dict[str, Any]:
         verify = (
@@ -124,7 +137,7 @@ class _Download:
         return Received(self._response.status_code, headers, np.frombuffer(self._body, np.uint8))
 
 
-class Blocking(_Connection):
+class Blocking(Connection):
     @functools.cached_property
     def _general(self) -> httpx.HTTPTransport:
         return httpx.HTTPTransport(**self._httpx_options())
@@ -157,7 +170,7 @@ class Blocking(_Connection):
             transport.close()
 
 
-class Awaiting(_Connection):
+class Awaiting(Connection):
     @functools.cached_property
     def _general(self) -> httpx.AsyncHTTPTransport:
         return httpx.AsyncHTTPTransport(**self._httpx_options())

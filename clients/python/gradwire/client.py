@@ -49,9 +49,7 @@ class Session(SessionCalls):
         """
         participant = Participant(self, client, **options)
         while base := self._io.run(participant.next_base()):
-            turn = Round(participant, base)
-            turn._io = self._io
-            yield turn
+            yield Round(participant, base, self._io)
 
     step = blocking(SessionCalls._step)
     parameters = blocking(SessionCalls._parameters)
@@ -134,9 +132,7 @@ class AsyncSession(SessionCalls):
         """`Session.rounds`, for `async for`."""
         participant = Participant(self, client, **options)
         while base := await self._io.run(participant.next_base()):
-            turn = AsyncRound(participant, base)
-            turn._io = self._io
-            yield turn
+            yield AsyncRound(participant, base, self._io)
 
     step = awaiting(SessionCalls._step)
     parameters = awaiting(SessionCalls._parameters)

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import gradwire
+from gradwire_workers.commands import verbs
 from gradwire_workers.federation import accounting, privacy
 from tests.support.fleets import direct, synchronously, until
 from tests.support.machine import Machine
@@ -77,6 +78,13 @@ def test_noise_cannot_be_lowered_past_the_budget(federate):
         with pytest.raises(gradwire.BudgetSpent):
             session.configure(federation={"privacy": {"noise_multiplier": noise}})
     assert session.configure(federation={"privacy": {"noise_multiplier": 1.5}})["privacy"]["max_epsilon"] == 4
+
+
+def test_a_round_whose_clock_runs_does_not_close_past_a_lowered_budget():
+    machine = Machine({"w": [0]}, federation=SECRET | {"privacy": BUDGET})
+    machine.write("open")
+    machine.write("configure", {"federation": {"privacy": {"max_epsilon": 0.01}}})
+    assert verbs.due(machine.session, math.inf) is None
 
 
 def test_the_server_finds_the_noise_for_so_many_rounds(federate, client, name):
@@ -156,7 +164,8 @@ def test_the_noise_on_the_sum_and_on_the_count_together_cost_what_is_charged():
         machine.contribute("a", before)
         machine.log.clear()
         on_sum.append((machine.w - before) / norm)
-        on_count.append(-math.log(machine.session.adapted_clip_norm / norm) / 0.01 + 0.5 - 1)
+        on_count.append(-math.log(machine.session.adapted_clip_norm / norm) / 0.01)
+    assert abs(np.mean(on_count)) < 0.35  # A delta of zero counts neither way.
     assert np.std(on_count) == pytest.approx(2, rel=0.12)
     # One client moves the sum by a norm, and the count by a half.
     assert (np.std(on_sum) ** -2 + (2 * 2) ** -2) ** -0.5 == pytest.approx(3, rel=0.005)

@@ -13,6 +13,7 @@ from gradwire_workers.commands import verbs
 from gradwire_workers.commands.federated import sampling
 from tests.support.machine import Machine
 from tests.support.processes import Server
+from tests.support.secure import OnMachine, Sites
 
 POPULATION = [f"c{i:02}" for i in range(40)]
 PRIVACY = {"clip_norm": 1, "noise_multiplier": 1}
@@ -215,3 +216,17 @@ def test_a_count_lowers_no_epsilon():
     machine = secret(sample={"count": 1})
     machine.contribute(machine.session.draw.cohort[0], [1])
     assert machine.read("status")["privacy"]["epsilon"] == pytest.approx(pld_epsilon((1, 1, 1)), rel=1e-4)
+
+
+@pytest.mark.parametrize("secure", [False, True])
+def test_a_round_whose_drawn_clients_stay_away_is_drawn_again_at_its_deadline(secure):
+    federation = {"cohort": POPULATION, "sample": {"count": 3}, "deadline_s": 600, "secure": secure}
+    machine = Machine({"w": [0]}, federation=federation)
+    first = machine.session.draw
+    if secure:
+        Sites(OnMachine(machine), dict.fromkeys(first.cohort[:2])).run("keys")
+    else:
+        machine.contribute(first.cohort[0], [1])
+    machine.pass_deadline()
+    assert (machine.session.version, machine.session.round.number) == (0, 2)
+    assert [event["type"] for event in machine.last.events] == ["round_abandoned", "cohort_drawn"]

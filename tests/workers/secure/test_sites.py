@@ -2,12 +2,14 @@
 
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import ml_dtypes
 import numpy as np
 import pytest
 
 import gradwire
+from tests.support.processes import eventually
 
 
 def together(work, *columns):
@@ -124,14 +126,40 @@ def test_a_site_that_restarts_or_skips_holds_up_nobody_and_joins_the_next_round(
     assert session.parameters()["w"] == 2
 
 
+def test_sites_go_on_after_an_abandoned_round(client, name):
+    session = client.create(name, parameters={"w": 0}, federation={"quorum": 3, "secure": True})
+
+    def take_part(client):
+        loop = session.rounds(client, until_version=1, timeout_s=60)
+        if client == "c":
+            kept = next(loop)
+            eventually(lambda: session.status()["round"]["received"] == 2)
+        for round in loop:
+            round.submit({"w": 3})
+        return client == "c" and kept
+
+    together(take_part, "abc")
+    assert (session.parameters()["w"], session.status()["round"]["number"]) == (3, 3)
+
+
+def test_a_site_whose_loop_fails_is_not_waited_for(client, name):
+    session = client.create(name, parameters={"w": 0}, federation={"quorum": 4, "secure": True})
+
+    def take_part(client, amount):
+        with suppress(gradwire.Invalid):
+            adding(session)(client, amount)
+
+    together(take_part, "abcd", [1, 2, 3, 1e30])
+    assert session.parameters()["w"] == 2
+
+
 def test_deadlines_end_the_phases_by_themselves(client, name):
     federation = {"quorum": 9, "min_clients": 4, "deadline_s": 2, "secure": {"phase_s": 2}}
     session = client.create(name, parameters={"w": 0}, federation=federation)
 
     def take_part(i):
         round = next(session.rounds(i, timeout_s=60))
-        if i:
-            round.submit({"w": 1})
+        return round.submit({"w": 1}) if i else round  # While it is kept, the site has not left.
 
     together(take_part, range(4))
     status = session.status()

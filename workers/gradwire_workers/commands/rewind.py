@@ -30,7 +30,7 @@ def decide(session: Session, request: Request[requests.Rewind]) -> Decision:
             "fork the session from that version"
         )
     history = {"step": past.step, "rewound_to": past.version}
-    if session.participants:
+    if session.is_round_open:
         abandoned = rounds.abandon(session, request.now, f"rewound to version {past.version}")
         session = abandoned.session
         history |= abandoned.history or {}

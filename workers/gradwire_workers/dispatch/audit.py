@@ -6,7 +6,7 @@ from typing import Any
 
 import xxhash
 
-from gradwire.errors import Error, NoRoom, NotFound, Overloaded
+from gradwire.errors import Error, NoRoom, NotFound, Overloaded, Stale
 from gradwire_workers.commands.events import by_owner
 from gradwire_workers.commands.messages import Command
 from gradwire_workers.redis.link import Link
@@ -17,6 +17,8 @@ async def refused(link: Link, command: Command, client: str | None, error: Error
     """Records a site's message that was judged and refused."""
     if error.status >= 500 or isinstance(error, NotFound | Overloaded):
         return
+    if isinstance(error, Stale) and command.verb in ("secure_unmask", "secure_leave"):
+        return  # A secure round ends without waiting for all of these.
     event = {"type": "refused", "by": "site", "client": client, "request": command.verb}
     with suppress(Error):  # The site is owed its own refusal.
         await _add(link, command, event | {"code": error.code, "detail": error.detail[:500]})

@@ -34,7 +34,7 @@ def sum_multiplier(adaptive: AdaptiveClip | None, multiplier: float, clients: fl
 
 
 def next_clip_norm(
-    adaptive: AdaptiveClip, multiplier: float, clip_norm: float, unclipped: int, came: int, clients: float
+    adaptive: AdaptiveClip, multiplier: float, clip_norm: float, unclipped: float, came: int, clients: float
 ) -> float:
     """`clients` is the round's divisor. Each that came counts ±1/2, so that one who is absent counts 0."""
     noise = float(normal(1)[0]) * count_noise(adaptive, multiplier, clients)

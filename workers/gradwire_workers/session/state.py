@@ -48,7 +48,7 @@ class Round(msgspec.Struct, frozen=True):
     unit: float = 0.0  # `weight` and the sums count in multiples of this weight
     weight: float = 0.0  # of all its contributions
     closing: bool = False  # the owner has asked to close it
-    unclipped: int = 0  # under privacy, how many contributions were within the norm
+    unclipped: float = 0.0  # under privacy, how many contributions were within the norm
 
 
 class Draw(msgspec.Struct, frozen=True):

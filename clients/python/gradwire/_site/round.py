@@ -2,6 +2,8 @@
 
 import copy
 import logging
+import os
+import weakref
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -9,6 +11,7 @@ import numpy as np
 
 from gradwire import spelling
 from gradwire._bodies import Tensors, as_array, ties
+from gradwire._io import Connection
 from gradwire._plans import Plan
 from gradwire._site.participant import Participant
 from gradwire.compression import compress, wide
@@ -25,7 +28,8 @@ _log = logging.getLogger("gradwire")
 class RoundCalls:
     """Until its contribution is answered, the participant counts as sitting this round out."""
 
-    def __init__(self, participant: Participant, parameters: Parameters) -> None:
+    def __init__(self, participant: Participant, parameters: Parameters, io: Connection) -> None:
+        self._io: Any = io
         status = participant.status
         self.parameters = parameters
         self.version = parameters.version
@@ -35,7 +39,9 @@ class RoundCalls:
         self._participant = participant
         self._status = status
         self._secure_round = participant.secure_round
-        self._is_masked = False
+        if self._secure_round:
+            # Once nothing can submit this round, as after an error or a `break`, nobody should wait for it.
+            weakref.finalize(self, io.try_once, self._secure_round.farewell, os.getpid())
         tensors = status["tensors"]
         self._frozen = {name: parameters[name] for name, tensor in tensors.items() if tensor["frozen"]}
         as_deltas = self._secure_round or participant.compression or status["mode"] == "buffered"
@@ -86,13 +92,12 @@ class RoundCalls:
     def _submit_masked(
         self, secure: "SecureRound", trained: dict[str, Tensor], weight: float | None
     ) -> Plan[bool]:
-        if self._is_masked:
+        if secure.is_masked:
             return False
         if unknown := trained.keys() - self._base.keys():
             raise Invalid(f"the session has no tensor {min(unknown)!r}")
         vector = secure.encode({name: self._delta(name, tensor) for name, tensor in trained.items()}, weight)
         tag = self._participant.states.stage(self.state)
-        self._is_masked = True
         is_in = yield from secure.contribute(vector, tag)
         self._participant.turn = secure.turn
         return is_in

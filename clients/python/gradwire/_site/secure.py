@@ -8,7 +8,7 @@ from typing import Any
 
 from gradwire._bodies import body
 from gradwire._calls import POLL_S, Json, SessionCalls
-from gradwire._plans import Plan
+from gradwire._plans import Plan, Server
 from gradwire.dtypes import Tensor
 from gradwire.errors import BudgetSpent, Invalid, NotInCohort, Stale
 from gradwire.secure import vectors
@@ -31,6 +31,14 @@ class SecureRound:
         self._status = status
         self._member = Member(Binding(status["id"], number), client)
         self.turn = ""
+        self.is_masked = False
+
+    def farewell(self, server: Server) -> Plan[None]:
+        """Leaves the round through `server`, unless the site has sent its update."""
+        binding = self._member.binding
+        if not self.is_masked:
+            session = SessionCalls(server, self._session.name)
+            yield from leave(session, self._member.client, binding.session_id, binding.round)
 
     def _send(self, message: str, fields: Mapping[str, Any], **tensors: Mapping[str, Tensor]) -> Plan[bool]:
         """False if the round has gone on without this site."""
@@ -52,9 +60,10 @@ class SecureRound:
             wait_s = max(0.0, min(POLL_S, end - time.monotonic()))
             query = {"client": self._member.client, "turn": self.turn, "wait": wait_s}
             view = yield from self._session._json("GET", "/secure", query=query, wait_s=wait_s)
-            self.turn = view["turn"]
+            # The turn of a later round is not one to wait out: that round may be waiting for this site.
             if Binding(view["session_id"], view["round"]) != binding or not view["is_member"]:
                 return None
+            self.turn = view["turn"]
             if view["phase"] != present:
                 return view if view["phase"] == wanted else None
             if time.monotonic() >= end:
@@ -98,6 +107,7 @@ class SecureRound:
     def contribute(self, vector: Tensor, tag: str | None) -> Plan[bool]:
         """Sends the vector masked, and stays to help unmask the sum. False if it cannot count."""
         self._member.mask(vector)
+        self.is_masked = True
         if not (yield from self._send("update", {"tag": tag}, masked={"vector": vector})):
             return False
         view = yield from self._view("update", "unmask")

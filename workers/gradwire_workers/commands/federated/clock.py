@@ -15,11 +15,20 @@ def deadline_of(session: Session) -> float | None:
     return session.round.opened + deadline_s if deadline_s else None
 
 
+def is_short_draw(session: Session) -> bool:
+    """Whether too few of those drawn have come. The rest may be away, so a late round is drawn again."""
+    if session.draw is None or session.cohort is not None or session.round.closing:
+        return False
+    return len(session.secure_keys or session.participants) < min_clients_of(session)
+
+
 def is_due(session: Session, now: float) -> bool:
     if not session.is_round_open:
         return False
     deadline = deadline_of(session)
     is_late = deadline is not None and now >= deadline
+    if is_late and is_short_draw(session):
+        return True
     if session.secure_keys:
         return phases.is_over(session, is_late)
     if is_secret(session):

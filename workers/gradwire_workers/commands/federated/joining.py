@@ -56,7 +56,8 @@ def join(
         norm = limits.norm_of(session, request, names)
         clip_norm = budget.clip_norm_of(session, federation.privacy)
         damping *= clip_norm / max(norm, clip_norm)
-        before = replace(before, unclipped=before.unclipped + (norm <= clip_norm))
+        # ε compares with a delta of zero, so that counts as an absent client does: as neither.
+        before = replace(before, unclipped=before.unclipped + (norm <= clip_norm if norm else 0.5))
     session = _with_names(session, names)
     participant = replace(participant, left_out=sorted(set(session.round_names).difference(names)))
     # Weights are counted in a power of two near the largest, which rounds nothing and cannot overflow.

@@ -6,7 +6,7 @@ from gradwire.errors import Conflict, Invalid
 from gradwire_workers.commands import checks, requests
 from gradwire_workers.commands.decision import Decision, Request
 from gradwire_workers.commands.federated import aggregate, budget
-from gradwire_workers.commands.federated.clock import next_look_at
+from gradwire_workers.commands.federated.clock import is_short_draw, next_look_at
 from gradwire_workers.commands.federated.quorum import cohort_of, is_secret
 from gradwire_workers.federation.clients import MOST_NAMED
 from gradwire_workers.federation.settings import Federation
@@ -16,6 +16,7 @@ from gradwire_workers.session.state import Abandoned, Session
 
 # What may change while a round has contributions: none of these touches what is already summed.
 _ADJUSTABLE = {"quorum", "min_clients", "deadline_s", "cohort", "max_staleness", "config"}
+SHORT_DRAW = "too few of the clients that were drawn came in time"
 
 
 def steer(session: Session, request: Request[requests.Steer]) -> Decision:
@@ -68,6 +69,8 @@ def _require_members(session: Session) -> None:
 def close(session: Session, request: Request[requests.Close]) -> Decision:
     if request.fields.failure is not None:
         return give_up(session, request.now, request.fields.failure)
+    if is_short_draw(session):
+        return abandon(session, request.now, SHORT_DRAW)
     return closed(aggregate.of_round(session, request.arrays, request.now))
 
 

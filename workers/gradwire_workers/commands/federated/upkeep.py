@@ -19,7 +19,10 @@ def followed(before: Session, after: Session) -> Session:
         after = after.with_empty_round(after.round.number + 1)
         after = replace(after, draw=None)
     after = sampling.followed(before, after)
-    return budget.reckoned(before, _with_round_config(before, after))
+    after = budget.reckoned(before, _with_round_config(before, after))
+    if after.is_budget_spent and after.is_round_open and not after.participants:
+        return after.with_empty_round(after.round.number)  # Its clock stops, so that it never closes.
+    return after
 
 
 def _is_same_round(before: Session, after: Session) -> bool:

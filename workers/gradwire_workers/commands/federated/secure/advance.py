@@ -21,6 +21,8 @@ def decide(session: Session, request: Request[requests.Close]) -> Decision:
     if request.fields.failure is not None:
         given_up = rounds.give_up(session, now, request.fields.failure)
         return _with_trouble(session, given_up, [])
+    if clock.is_short_draw(session):
+        return rounds.abandon(session, now, rounds.SHORT_DRAW)
     if phase == "keys":
         members = phases.members(session)
         session = replace(session, secure_keys={member: session.secure_keys[member] for member in members})
