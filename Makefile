@@ -4,7 +4,10 @@ export PATH := $(PATH):$(CURDIR)/.redis/bin
 # Flower pins an older FastAPI, so it has an environment of its own, which also tests the server on that version.
 BESIDE_FLOWER = tests/sdk/flower tests/service/api/test_sessions.py tests/service/api/test_errors.py
 
-.PHONY: serve test quick lint openapi bench redis
+TYPESCRIPT = clients/typescript
+NODE_MODULES = $(TYPESCRIPT)/node_modules/.package-lock.json
+
+.PHONY: serve test quick lint typescript openapi bench redis
 
 serve: redis .venv-serve/.installed
 	.venv-serve/bin/gradwire serve $(FLAGS)
@@ -22,14 +25,20 @@ lint: .venv/.installed
 	.venv/bin/mypy
 	.venv/bin/lint-imports
 
+typescript: $(NODE_MODULES)
+	npm --prefix $(TYPESCRIPT) run lint
+
 openapi: .venv/.installed
 	.venv/bin/python -m gradwire_service.api.openapi > openapi/openapi.json
 
-bench: redis .venv/.installed .venv-flower/.installed
+bench: redis .venv/.installed .venv-flower/.installed $(NODE_MODULES)
 	.venv/bin/python -m benchmarks
 
 redis:
 	@scripts/ensure-redis
+
+$(NODE_MODULES): $(TYPESCRIPT)/package-lock.json
+	npm --prefix $(TYPESCRIPT) ci --no-audit --no-fund
 
 .venv-serve/.installed: EXTRAS = server
 .venv/.installed: EXTRAS = dev

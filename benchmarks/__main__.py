@@ -18,6 +18,7 @@ MODULES = (
     "interfaces",
     "adapters",
     "remote",
+    "typescript",
     "features",
     "kernels numba",
     "federated",

@@ -1,0 +1,209 @@
+/** Where the service is, and how patient to be with it. */
+
+import { jsonOf, textOf } from "./bodies.js";
+import { nowS, sleep } from "./clock.js";
+import { GradwireError, invalid, quoted } from "./errors.js";
+import type { Fields } from "./json.js";
+import { Keys } from "./keys.js";
+import { refuseUnknown, requireHeaderText, requireNotNegative } from "./options.js";
+import { MEDIA_TYPE } from "./safetensors.js";
+import { exchange, type Outgoing, type Received } from "./transport.js";
+
+export interface ClientOptions {
+  /** The server's key, or a participant's token. In Node, `GRADWIRE_API_KEY` by default. */
+  api_key?: string;
+  /** Silence after which an attempt fails. 120 by default. */
+  timeout_s?: number;
+  /** How long a call goes on trying. 60 by default, and 5 at most until the server has first answered. */
+  retry_s?: number;
+  /** Is told when a site waits for the server, or leaves a change out. `console.warn` by default. */
+  warn?: (message: string) => void;
+}
+
+export interface Abortable {
+  /** Ends the call and its retries. A write may or may not have applied. */
+  signal?: AbortSignal;
+}
+
+export interface Keyed extends Abortable {
+  /** Your own idempotency key. Without one, the client still makes its own retries safe. */
+  key?: string;
+}
+
+export interface Call extends Keyed {
+  body?: Uint8Array;
+  query?: object;
+  minimal?: boolean;
+  /** How long the server may hold the request before it answers. */
+  waitS?: number;
+  /** Tries for this long rather than `retry_s`, and warns that it is waiting. */
+  outageS?: number;
+}
+
+const DEFAULT_URL = "http://127.0.0.1:8750";
+const FIRST_CONTACT_S = 5;
+const FIRST_PAUSE_S = 0.02;
+const LONGEST_PAUSE_S = 1;
+const FIRST_NOTICE_S = 2;
+const NOTICE_EVERY_S = 60;
+const TRY_AGAIN = [408, 429, 502, 503, 504];
+const OF_GATEWAYS: Record<number, string> = { 401: "unauthorized", 403: "forbidden", 413: "too_large" };
+
+export class Server {
+  readonly url: string;
+  readonly warn: (message: string) => void;
+  readonly #headers: Record<string, string> = { Accept: MEDIA_TYPE, "Accept-Encoding": "identity" };
+  readonly #timeoutS: number;
+  readonly #retryS: number;
+  readonly #keys = new Keys();
+  #reached = false;
+
+  constructor(url: string | undefined, options: ClientOptions) {
+    const { api_key, timeout_s = 120, retry_s = 60, warn = console.warn, ...rest } = options;
+    refuseUnknown(rest, "api_key, timeout_s, retry_s and warn");
+    requireNotNegative("timeout_s", timeout_s);
+    requireNotNegative("retry_s", retry_s);
+    this.url = addressOf(url || variable("GRADWIRE_URL") || DEFAULT_URL);
+    this.warn = warn;
+    this.#timeoutS = timeout_s;
+    this.#retryS = retry_s;
+    const key = (api_key || variable("GRADWIRE_API_KEY") || "").trim();
+    if (key) {
+      requireHeaderText("an API key", key);
+      this.#headers.Authorization = `Bearer ${key}`;
+    }
+  }
+
+  /** Makes one request, again and again under the same key until it gets a definite answer. */
+  async call(method: string, path: string, call: Call): Promise<Received> {
+    const outgoing: Outgoing = {
+      method,
+      url: `${this.url}/v1${path}${queryOf(call.query ?? {})}`,
+      headers: { ...this.#headers },
+      body: call.body,
+      timeoutS: this.#timeoutS + (call.waitS ?? 0),
+      signal: call.signal,
+    };
+    if (call.body) {
+      outgoing.headers["Content-Type"] = MEDIA_TYPE;
+    }
+    if (call.minimal) {
+      outgoing.headers.Prefer = "return=minimal";
+    }
+    if (method === "GET") {
+      return this.#sendWithRetries(outgoing, call.outageS);
+    }
+    const write = (key: string, sequence: number) => {
+      requireHeaderText("an idempotency key", key);
+      outgoing.headers["Idempotency-Key"] = key;
+      outgoing.headers["Idempotency-Sequence"] = String(sequence);
+      return this.#sendWithRetries(outgoing, call.outageS);
+    };
+    return call.key === undefined ? this.#keys.lend(write) : write(call.key, 0);
+  }
+
+  async #sendWithRetries(outgoing: Outgoing, outageS: number | undefined): Promise<Received> {
+    let failingSinceS: number | undefined;
+    let pauseS = FIRST_PAUSE_S;
+    let nextNoticeS = FIRST_NOTICE_S;
+    while (true) {
+      const outcome = await this.#attempt(outgoing);
+      if (!("error" in outcome)) {
+        return outcome;
+      }
+      failingSinceS ??= nowS();
+      const failingS = nowS() - failingSinceS;
+      const sleepS = outcome.retryAfterS + (pauseS * (1 + Math.random())) / 2;
+      const usualS = this.#reached ? this.#retryS : Math.min(this.#retryS, FIRST_CONTACT_S);
+      if (failingS + sleepS > Math.max(usualS, outageS ?? 0)) {
+        throw outcome.error;
+      }
+      if (outageS !== undefined && failingS >= nextNoticeS) {
+        this.warn(
+          `gradwire is waiting for the server, after ${failingS.toFixed()} s: ${outcome.error.message}`,
+        );
+        nextNoticeS += NOTICE_EVERY_S;
+      }
+      await sleep(sleepS, outgoing.signal);
+      pauseS = Math.min(2 * pauseS, LONGEST_PAUSE_S);
+    }
+  }
+
+  /** A success, or a failure that a retry may cure. Any other is thrown. */
+  async #attempt(outgoing: Outgoing): Promise<Received | { error: GradwireError; retryAfterS: number }> {
+    let received: Received;
+    try {
+      received = await exchange(outgoing);
+    } catch (failure) {
+      outgoing.signal?.throwIfAborted();
+      return { error: this.#noAnswer(failure as Error), retryAfterS: 0 };
+    }
+    this.#reached = true;
+    if (received.status < 300) {
+      return received;
+    }
+    const error = problemIn(received) ?? this.#gatewayRefusal(received);
+    if (!TRY_AGAIN.includes(received.status)) {
+      throw error;
+    }
+    return { error, retryAfterS: received.retryAfterS };
+  }
+
+  #noAnswer(failure: Error): GradwireError {
+    const reason = (failure.cause as Error | undefined)?.message || failure.message;
+    // A browser tells a page nothing about a request that CORS has blocked.
+    const origin = globalThis.location?.origin;
+    const flags = origin ? `, with --cors-origin ${origin}` : "";
+    const hint = this.#reached ? "" : `; is \`gradwire serve\` running there${flags}?`;
+    return new GradwireError("unavailable", `no answer from ${this.url} (${reason})${hint}`);
+  }
+
+  /** A gateway's 404 or 409 says nothing about a session, so it does not get the API's code. */
+  #gatewayRefusal(received: Received): GradwireError {
+    const { status } = received;
+    const code = TRY_AGAIN.includes(status) ? "unavailable" : (OF_GATEWAYS[status] ?? "internal");
+    const message = `${this.url} answered ${status}, and not as gradwire would: ${quoted(textOf(received))}`;
+    return new GradwireError(code, message, { status });
+  }
+}
+
+function problemIn(received: Received): GradwireError | undefined {
+  if (received.mediaType !== "application/problem+json") {
+    return undefined;
+  }
+  try {
+    const problem = jsonOf<Fields>(received);
+    const { code, detail } = problem;
+    const isOurs = typeof code === "string" && typeof detail === "string";
+    return isOurs ? new GradwireError(code, detail, problem) : undefined;
+  } catch {
+    return undefined; // A gateway has problems of its own.
+  }
+}
+
+function variable(name: string): string | undefined {
+  return (globalThis as { process?: { env?: Record<string, string> } }).process?.env?.[name];
+}
+
+function addressOf(given: string): string {
+  // The message leaves the address out, since it may hold a password.
+  const wrong = invalid(
+    `the server's address is text such as ${DEFAULT_URL}; a key goes in the option api_key`,
+  );
+  let url: URL;
+  try {
+    url = new URL(given.includes("://") ? given : `http://${given.trim()}`);
+  } catch {
+    throw wrong;
+  }
+  const hasMore = url.username || url.password || url.search || url.hash;
+  if (!["http:", "https:"].includes(url.protocol) || hasMore) {
+    throw wrong;
+  }
+  return url.origin + url.pathname.replace(/\/+$/, "");
+}
+
+function queryOf(query: object): string {
+  const given = Object.entries(query).filter(([, value]) => value !== undefined && value !== null);
+  return given.length ? `?${new URLSearchParams(given)}` : "";
+}
