@@ -4,7 +4,7 @@ import { GradwireError, invalid, quoted } from "./errors.js";
 import type { Fields } from "./json.js";
 import { decode, encode, MEDIA_TYPE } from "./safetensors.js";
 import { asTensor, entriesOf, type Tensor, type Tensors, type TensorsLike } from "./tensors.js";
-import type { Received } from "./transport.js";
+import type { Received } from "./transport/messages.js";
 
 /** `tensorFields` says which fields hold tensors: `buffers` does in a contribution, but not in settings. */
 export function bodyOf(request: object, tensorFields: readonly string[] = []): Uint8Array {

@@ -4,6 +4,11 @@ export function nowS(): number {
   return performance.now() / 1000;
 }
 
+/** A timer that is set for longer than this fires at once. */
+export function timerMs(seconds: number): number {
+  return Math.min(Math.ceil(1000 * seconds), 2 ** 31 - 1);
+}
+
 export function sleep(seconds: number, signal: AbortSignal | undefined): Promise<void> {
   return new Promise((resolve, reject) => {
     signal?.throwIfAborted();
@@ -14,7 +19,7 @@ export function sleep(seconds: number, signal: AbortSignal | undefined): Promise
     const timer = setTimeout(() => {
       signal?.removeEventListener("abort", abort);
       resolve();
-    }, 1000 * seconds);
+    }, timerMs(seconds));
     signal?.addEventListener("abort", abort);
   });
 }

@@ -5,7 +5,7 @@ import { jsonOf, withTensors } from "./bodies.js";
 import { invalid } from "./errors.js";
 import type { paths } from "./openapi.js";
 import type { Abortable, Call, Server } from "./server.js";
-import type { Received } from "./transport.js";
+import type { Received } from "./transport/messages.js";
 
 /** What follows a session's name in a path of the OpenAPI file. */
 type Suffix<Path = keyof paths> = Path extends `/v1/sessions/{name}${infer Rest}` ? Rest : never;

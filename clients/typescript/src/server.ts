@@ -7,7 +7,9 @@ import type { Fields } from "./json.js";
 import { Keys } from "./keys.js";
 import { refuseUnknown, requireHeaderText, requireNotNegative } from "./options.js";
 import { MEDIA_TYPE } from "./safetensors.js";
-import { exchange, type Outgoing, type Received } from "./transport.js";
+import { overFetch } from "./transport/fetch.js";
+import type { Outgoing, Received } from "./transport/messages.js";
+import { overNode, suitsNode } from "./transport/node.js";
 
 export interface ClientOptions {
   /** The server's key, or a participant's token. In Node, `GRADWIRE_API_KEY` by default. */
@@ -18,6 +20,8 @@ export interface ClientOptions {
   retry_s?: number;
   /** Is told when a site waits for the server, or leaves a change out. `console.warn` by default. */
   warn?: (message: string) => void;
+  /** Carries every request, such as through a proxy. Without it, Node sends large bodies with `node:http`. */
+  fetch?: typeof fetch;
 }
 
 export interface Abortable {
@@ -55,18 +59,20 @@ export class Server {
   readonly #headers: Record<string, string> = { Accept: MEDIA_TYPE, "Accept-Encoding": "identity" };
   readonly #timeoutS: number;
   readonly #retryS: number;
+  readonly #fetch: typeof fetch | undefined;
   readonly #keys = new Keys();
   #reached = false;
 
   constructor(url: string | undefined, options: ClientOptions) {
-    const { api_key, timeout_s = 120, retry_s = 60, warn = console.warn, ...rest } = options;
-    refuseUnknown(rest, "api_key, timeout_s, retry_s and warn");
+    const { api_key, timeout_s = 120, retry_s = 60, warn = console.warn, fetch, ...rest } = options;
+    refuseUnknown(rest, "api_key, timeout_s, retry_s, warn and fetch");
     requireNotNegative("timeout_s", timeout_s);
     requireNotNegative("retry_s", retry_s);
     this.url = addressOf(url || variable("GRADWIRE_URL") || DEFAULT_URL);
     this.warn = warn;
     this.#timeoutS = timeout_s;
     this.#retryS = retry_s;
+    this.#fetch = fetch;
     const key = (api_key || variable("GRADWIRE_API_KEY") || "").trim();
     if (key) {
       requireHeaderText("an API key", key);
@@ -131,9 +137,10 @@ export class Server {
 
   /** A success, or a failure that a retry may cure. Any other is thrown. */
   async #attempt(outgoing: Outgoing): Promise<Received | { error: GradwireError; retryAfterS: number }> {
+    outgoing.signal?.throwIfAborted();
     let received: Received;
     try {
-      received = await exchange(outgoing);
+      received = await this.#exchange(outgoing);
     } catch (failure) {
       outgoing.signal?.throwIfAborted();
       return { error: this.#noAnswer(failure as Error), retryAfterS: 0 };
@@ -149,8 +156,13 @@ export class Server {
     return { error, retryAfterS: received.retryAfterS };
   }
 
+  #exchange(outgoing: Outgoing): Promise<Received> {
+    const isOverNode = this.#fetch === undefined && suitsNode(outgoing);
+    return isOverNode ? overNode(outgoing) : overFetch(outgoing, this.#fetch ?? fetch);
+  }
+
   #noAnswer(failure: Error): GradwireError {
-    const reason = (failure.cause as Error | undefined)?.message || failure.message;
+    const reason = (failure.cause as Error | undefined)?.message || failure.message || failure.name;
     // A browser tells a page nothing about a request that CORS has blocked.
     const origin = globalThis.location?.origin;
     const flags = origin ? `, with --cors-origin ${origin}` : "";
@@ -182,7 +194,7 @@ function problemIn(received: Received): GradwireError | undefined {
 }
 
 function variable(name: string): string | undefined {
-  return (globalThis as { process?: { env?: Record<string, string> } }).process?.env?.[name];
+  return globalThis.process?.env?.[name];
 }
 
 function addressOf(given: string): string {

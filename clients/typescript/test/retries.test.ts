@@ -23,20 +23,79 @@ const FAULTS: Record<string, (passing: Passing) => Promise<unknown>> = {
   silence: ({ forward }) => forward(),
 };
 
-for (const [name, fault] of Object.entries(FAULTS)) {
-  test(`after ${name}, a step applies once`, async (t) => {
-    const session = await make({ parameters: { w: new Float32Array(20_000) } });
-    let faulted: Promise<unknown> | undefined;
-    const url = await gateway(t, async (passing) => {
-      faulted ??= fault(passing);
-      await faulted;
-      return passing.index > 0 && passing.pass();
+// Node sends the larger with its own HTTP client, and the smaller with `fetch`.
+for (const size of [100, 20_000]) {
+  const zeros = { parameters: { w: new Float32Array(size) } };
+  const ones = { w: new Float32Array(size).fill(1) };
+  const afterOneStep = new Array(size).fill(-1);
+
+  for (const [name, fault] of Object.entries(FAULTS)) {
+    test(`after ${name}, a step of ${size} applies once`, async (t) => {
+      const session = await make(zeros);
+      let faulted: Promise<unknown> | undefined;
+      const url = await gateway(t, async (passing) => {
+        const isFirst = faulted === undefined;
+        faulted ??= fault(passing);
+        await faulted;
+        return isFirst || passing.pass();
+      });
+      const behind = new Client(url, { timeout_s: name === "silence" ? 0.3 : 60 });
+      const stepped = await behind.session(session.name).step(ones);
+      assert.deepEqual([stepped.replayed, stepped.version, values(stepped)], [true, 1, afterOneStep]);
     });
-    const impatient = new Client(url, { timeout_s: name === "silence" ? 0.5 : 60 });
-    const stepped = await impatient.session(session.name).step({ w: new Float32Array(20_000).fill(1) });
-    assert.deepEqual([stepped.replayed, stepped.version, new Set(values(stepped))], [true, 1, new Set([-1])]);
+  }
+
+  test(`a reply of ${size} that a gateway has compressed is read whole`, async (t) => {
+    const { name } = await make(zeros);
+    const url = await gateway(t, async ({ forward, response }) => {
+      const { answer, body } = await forward();
+      const small = gzipSync(body);
+      response.writeHead(200, {
+        ...answer.headers,
+        "content-encoding": "gzip",
+        "content-length": small.length,
+      });
+      response.end(small);
+    });
+    assert.deepEqual(values(await new Client(url).session(name).step(ones)), afterOneStep);
+  });
+
+  test(`a step of ${size} does not follow a redirect`, async (t) => {
+    const { name } = await make(zeros);
+    const url = await gateway(t, ({ incoming, response }) => {
+      response.writeHead(307, { Location: client.url + incoming.url }).end();
+    });
+    await assert.rejects(new Client(url, { retry_s: 0 }).session(name).step(ones), /redirect|answered 307/);
+  });
+
+  test(`a signal ends a step of ${size}, and its wait for a retry`, async (t) => {
+    const reason = new Error("enough");
+    for (const answers of [false, true]) {
+      const controller = new AbortController();
+      const url = await gateway(t, ({ response }) => {
+        if (answers) {
+          response.writeHead(503, { "Retry-After": "3600" }).end();
+        }
+        setTimeout(() => controller.abort(reason), 50);
+      });
+      const patient = new Client(url, { retry_s: Infinity, timeout_s: Infinity });
+      await assert.rejects(patient.session("a").step(ones, { signal: controller.signal }), reason);
+    }
   });
 }
+
+test("the caller's fetch carries every request, however large", async () => {
+  const methods: unknown[] = [];
+  const own = new Client(client.url, {
+    fetch(url, init) {
+      methods.push(init?.method);
+      return fetch(url, init);
+    },
+  });
+  const session = own.session((await make({ parameters: { w: new Float32Array(100_000) } })).name);
+  await session.step((await session.parameters()).parameters);
+  assert.deepEqual(methods, ["GET", "POST"]);
+});
 
 test("writes in a row share one key, with a rising sequence", async (t) => {
   const sent: unknown[][] = [];
@@ -68,21 +127,6 @@ test("a repeated delete spares a newer session of the same name", async (t) => {
   assert.equal((await client.session(name).status()).optimizer, "adam");
 });
 
-test("a reply that a gateway has compressed is read whole", async (t) => {
-  const { name } = await make({ parameters: { w: new Float32Array(100_000).fill(3) } });
-  const url = await gateway(t, async ({ forward, response }) => {
-    const { answer, body } = await forward();
-    const small = gzipSync(body);
-    response.writeHead(200, {
-      ...answer.headers,
-      "content-encoding": "gzip",
-      "content-length": small.length,
-    });
-    response.end(small);
-  });
-  assert.deepEqual(values(await new Client(url).session(name).parameters()), new Array(100_000).fill(3));
-});
-
 test("a gateway's own answers are not taken for the API's", async (t) => {
   const cases = [
     [404, {}, { code: "internal", message: /answered 404, and not as gradwire would: "nope"/ }],
@@ -102,31 +146,8 @@ test("a gateway's own answers are not taken for the API's", async (t) => {
   }
 });
 
-test("a redirect is not followed", async (t) => {
-  const { name } = await make();
-  const url = await gateway(t, ({ incoming, response }) => {
-    response.writeHead(307, { Location: client.url + incoming.url }).end();
-  });
-  await assert.rejects(new Client(url, { retry_s: 0 }).session(name).step({ w: [1, 1] }), /redirect/);
-});
-
 test("with no answer, a call gives up and names the address", async (t) => {
   const url = await gateway(t, ({ response }) => response.destroy());
   const message = new RegExp(`no answer from ${url} .*gradwire serve`);
   await assert.rejects(new Client(url, { retry_s: 0.1 }).sessions(), { code: "unavailable", message });
-});
-
-test("a signal ends a request, and the wait for a retry", async (t) => {
-  const reason = new Error("enough");
-  for (const answers of [false, true]) {
-    const controller = new AbortController();
-    const url = await gateway(t, ({ response }) => {
-      if (answers) {
-        response.writeHead(503, { "Retry-After": "3600" }).end();
-      }
-      setTimeout(() => controller.abort(reason), 50);
-    });
-    const patient = new Client(url, { retry_s: Infinity, timeout_s: Infinity });
-    await assert.rejects(patient.sessions({ signal: controller.signal }), reason);
-  }
 });

@@ -21,7 +21,7 @@ test("steps of momentum follow the formula", async () => {
   await fc.assert(property, { numRuns: 10 });
 });
 
-test("a body of several pieces arrives whole, as it was at the call", async () => {
+test("a large body arrives whole, as it was at the call", async () => {
   const gradient = Float32Array.from({ length: 700_001 }, (_, index) => index);
   const expected = gradient.map((value) => 0 - value);
   const session = await make({ parameters: { w: new Float32Array(gradient.length) } });
