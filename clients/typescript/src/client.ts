@@ -3,9 +3,9 @@
 import type * as api from "./api.js";
 import { jsonOf } from "./bodies.js";
 import { invalid, kindOf } from "./errors.js";
-import { Routes } from "./routes.js";
+import { callOf, Routes } from "./routes.js";
 import { type Abortable, type ClientOptions, type Keyed, Server } from "./server.js";
-import { callOf, Session } from "./session.js";
+import { Session } from "./session.js";
 
 const PAGE_SESSIONS = 1000;
 

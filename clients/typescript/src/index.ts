@@ -18,6 +18,8 @@ export { GradwireError } from "./errors.js";
 export { decode, encode } from "./safetensors.js";
 export type { ClientOptions } from "./server.js";
 export type { ParametersOptions, Session, StepOptions } from "./session.js";
+export type { RoundsOptions } from "./site/participant.js";
+export type { Round } from "./site/round.js";
 export {
   type DType,
   floats,

@@ -1,16 +1,35 @@
 /** The routes of one session. */
 
-import type { Query, Read, Status } from "./api.js";
-import { jsonOf, withTensors } from "./bodies.js";
+import type { Read, Status } from "./api.js";
+import { bodyOf, jsonOf, withTensors } from "./bodies.js";
+import { nowS } from "./clock.js";
 import { invalid } from "./errors.js";
 import type { paths } from "./openapi.js";
-import type { Abortable, Call, Server } from "./server.js";
+import type { Abortable, Call, Keyed, Server } from "./server.js";
 import type { Received } from "./transport/messages.js";
 
 /** What follows a session's name in a path of the OpenAPI file. */
 type Suffix<Path = keyof paths> = Path extends `/v1/sessions/{name}${infer Rest}` ? Rest : never;
 type Method = "GET" | "PUT" | "POST" | "PATCH" | "DELETE";
-type ReadQuery = { [Field in keyof Query<"get_parameters">]?: unknown };
+
+const POLL_S = 30;
+
+/** With this in its query, a request starts no federated round: no cohort is drawn, and no deadline begins. */
+export const ONLY_LOOKING = { until_version: 0 };
+
+/** A call whose body has all of `request` but the client's own options. */
+export function callOf<Request extends object>(
+  { key, signal, ...request }: Keyed & Request,
+  tensorFields?: readonly string[],
+): Call {
+  return { key, signal, body: bodyOf(request, tensorFields) };
+}
+
+/** A long poll that ends by `endS`. */
+export function waitUntil(endS: number, query: object): Call {
+  const waitS = Math.max(0, Math.min(POLL_S, endS - nowS()));
+  return { query: { ...query, wait: waitS }, waitS };
+}
 
 export class Routes {
   readonly #path: string;
@@ -46,17 +65,17 @@ export class Routes {
   }
 
   status({ signal }: Abortable = {}): Promise<Status> {
-    return this.json("GET", "", { signal });
+    return this.json("GET", "", { query: ONLY_LOOKING, signal });
   }
 
-  /** Undefined if nothing came in `waitS`. */
-  async poll(query: ReadQuery, waitS: number, { signal }: Abortable = {}): Promise<Read | undefined> {
-    const wait = Math.max(0, waitS);
-    const received = await this.call("GET", "/parameters", {
-      query: { ...query, wait },
-      waitS: wait,
-      signal,
-    });
-    return received.status === 204 ? undefined : withTensors<Read>(received);
+  /** Waits for the parameters that `query` describes. Undefined if they have not come by `endS`. */
+  async poll(query: object, endS: number, { signal }: Abortable = {}): Promise<Read | undefined> {
+    do {
+      const received = await this.call("GET", "/parameters", { ...waitUntil(endS, query), signal });
+      if (received.status !== 204) {
+        return withTensors<Read>(received);
+      }
+    } while (nowS() < endS);
+    return undefined;
   }
 }

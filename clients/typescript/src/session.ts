@@ -2,25 +2,19 @@
 
 import type * as api from "./api.js";
 import { CONTRIBUTED_TENSORS } from "./api.js";
-import { bodyOf } from "./bodies.js";
 import { nowS } from "./clock.js";
 import { GradwireError, hasCode, quoted } from "./errors.js";
 import { requireNotNegative } from "./options.js";
-import { Routes } from "./routes.js";
-import type { Abortable, Call, Keyed, Server } from "./server.js";
+import { callOf, Routes } from "./routes.js";
+import type { Abortable, Keyed, Server } from "./server.js";
+import { type RoundsOptions, rounds } from "./site/participant.js";
+import type { Round } from "./site/round.js";
 import type { TensorsLike } from "./tensors.js";
 
-const POLL_S = 30;
-
 export type StepOptions = api.StepFields & Keyed & { minimal?: boolean };
-export type ParametersOptions = Omit<api.Query<"get_parameters">, "wait" | "version"> &
+export type ParametersOptions = Pick<api.Query<"get_parameters">, "after" | "dtype"> &
   api.Version &
   Abortable & { timeout_s?: number };
-
-/** A call whose body has all of `request` but the client's own options. */
-export function callOf({ key, signal, ...request }: Keyed & object, tensorFields?: readonly string[]): Call {
-  return { key, signal, body: bodyOf(request, tensorFields) };
-}
 
 export class Session {
   readonly name: string;
@@ -33,8 +27,7 @@ export class Session {
 
   /** Applies `gradients`, and returns the tensors that were stepped, or none if `minimal`. */
   async step(gradients: TensorsLike, { minimal, ...fields }: StepOptions = {}): Promise<api.Stepped> {
-    const request = { ...fields, gradients };
-    const call = callOf(request, ["gradients", "parameters", "rows"]);
+    const call = callOf({ ...fields, gradients }, ["gradients", "parameters", "rows"]);
     return this.#routes.tensors("POST", "/step", { ...call, minimal });
   }
 
@@ -44,21 +37,17 @@ export class Session {
       return this.#routes.tensors("GET", "/parameters", { query, signal });
     }
     requireNotNegative("timeout_s", timeout_s);
-    const endS = nowS() + timeout_s;
-    do {
-      const read = await this.#routes.poll(query, Math.min(POLL_S, endS - nowS()), { signal });
-      if (read) {
-        return read;
-      }
-    } while (nowS() < endS);
+    const read = await this.#routes.poll(query, nowS() + timeout_s, { signal });
+    if (read) {
+      return read;
+    }
     const message = `session ${quoted(this.name)} did not pass version ${query.after} in ${timeout_s} s`;
     throw new GradwireError("timeout", message);
   }
 
   /** Sets some tensors or all. The optimizer's state stays, and new names need `add`. */
   async setParameters(parameters: TensorsLike, options: api.SetFields & Keyed = {}): Promise<api.Written> {
-    const request = { ...options, parameters };
-    return this.#routes.json("PUT", "/parameters", callOf(request, ["parameters"]));
+    return this.#routes.json("PUT", "/parameters", callOf({ ...options, parameters }, ["parameters"]));
   }
 
   /** The tensors in `names`, whole, and the given `rows` of others. */
@@ -121,8 +110,12 @@ export class Session {
 
   /** Adds evaluation metrics to the history of a version, by default the current one. */
   async report(metrics: api.ReportFields["metrics"], options: api.Version & Keyed = {}): Promise<void> {
-    const request = { ...options, metrics };
-    await this.#routes.call("POST", "/history", callOf(request));
+    await this.#routes.call("POST", "/history", callOf({ ...options, metrics }));
+  }
+
+  /** Each round that this site may join, in any federated mode. It ends at a spent privacy budget. */
+  rounds(options: RoundsOptions = {}): AsyncGenerator<Round, void> {
+    return rounds(this.#routes, options);
   }
 
   /** Contributes one of `parameters`, `deltas` and `gradients` to a federated session. */
@@ -137,8 +130,7 @@ export class Session {
 
   /** A participant's `token`. It reads this session, and contributes to it as `client`. */
   async createToken(client: string, options: api.TokenFields & Abortable = {}): Promise<api.IssuedToken> {
-    const request = { ...options, client };
-    return this.#routes.json("POST", "/tokens", callOf(request));
+    return this.#routes.json("POST", "/tokens", callOf({ ...options, client }));
   }
 
   /** Revokes the tokens of one `client`, or the one token with this `id`. */

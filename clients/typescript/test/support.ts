@@ -58,6 +58,9 @@ export async function gateway(test: TestContext, handle: (passing: Passing) => u
     await handle({ index, incoming, response, forward, pass });
   });
   await once(server.listen(0, "127.0.0.1"), "listening");
-  test.after(() => server.close().closeAllConnections());
+  test.after(() => {
+    server.close();
+    server.closeAllConnections();
+  });
   return `http://127.0.0.1:${(server.address() as AddressInfo).port}`;
 }

@@ -33,7 +33,7 @@ def test_the_manuals_code_compiles_and_runs(project, server):
     strict = ["--strict", "--noUncheckedIndexedAccess", "--skipDefaultLibCheck"]
     run(SOURCE / "node_modules/.bin/tsc", *strict, "--module", "nodenext", "manual.ts", cwd=project)
     printed = run("node", "manual.js", cwd=project, GRADWIRE_URL=server.url)
-    assert printed.splitlines() == ["200 1.00 2.00 3.00", "the session is at version 200"]
+    assert printed.splitlines() == ["200 1.00 2.00 3.00", "the session is at version 200", "3.00"]
 
 
 def test_files_agree_with_the_official_library(script, tmp_path):
@@ -58,14 +58,40 @@ def test_files_agree_with_the_official_library(script, tmp_path):
         assert seen[name] == [str(tensor.dtype).removeprefix("torch."), held.flatten().tolist()]
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_a_site_reads_every_16_bit_float_as_torch_does(script, server, client, name, tmp_path, dtype):
+    numbers = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype)
+    numbers = numbers[~numbers.isnan()]
+    client.create(name, parameters={"w": 0, "all": numbers}, buffers=["all"], federation={"quorum": 1})
+    program = script("""
+        const { value: round } = await new Client().session(process.argv[2]).rounds({ client: "a" }).next();
+        (await import("node:fs")).writeFileSync("seen", encode(round.parameters));
+    """)
+    run(*program, name, cwd=tmp_path, GRADWIRE_URL=server.url)
+    seen = safetensors.torch.load_file(tmp_path / "seen")["all"]
+    assert torch.equal(seen.view(torch.int32), numbers.float().view(torch.int32))
+
+
 def test_a_run_outlives_a_killed_server(script, tmp_path):
-    """It steps until it is told to stop, so the kill always falls within the run."""
+    """It steps and contributes until it is told to stop, so the kill always falls within the run."""
     program = script("""
         import fs from "node:fs";
-        const client = new Client(undefined, { retry_s: 120 });
+        const client = new Client(undefined, { retry_s: 120, warn() {} });
         const optimizer = { name: "adam", lr: 0.01 };
         const parameters = { w: new Float64Array(20_000) };
         const session = await client.create("run", { optimizer, parameters });
+        const trial = await client.create("trial", { federation: { quorum: 1 }, parameters: { w: 0 } });
+        async function participate() {
+          let rounds = 0;
+          for await (const round of trial.rounds({ client: "a" })) {
+            if (round.version !== rounds++) throw new Error(`round ${rounds} is of version ${round.version}`);
+            if (fs.existsSync(process.argv[2])) return;
+            const trained = floats(round.parameters, "w").map((w) => w + 1);
+            if (!(await round.submit({ w: trained }))) throw new Error("a contribution was refused");
+          }
+        }
+        participate();
+
         let reply = await session.parameters();
         let steps = 0;
         while (!fs.existsSync(process.argv[2])) {
@@ -96,7 +122,9 @@ def test_a_run_outlives_a_killed_server(script, tmp_path):
         assert node.process.wait(60) == 0, node.output()
         with server.client() as client:
             final = client.session("run").parameters()
+            trial = client.session("trial").parameters()
 
+    assert trial["w"] == trial.version > 0
     steps = range(1, final.version + 1)
     assert node.output().splitlines() == [f"{step} {step}" for step in steps]
     w = torch.zeros(20_000, dtype=torch.float64)
