@@ -44,7 +44,10 @@ export async function gateway(test: TestContext, handle: (passing: Passing) => u
   let count = 0;
   const server = createServer(async (incoming, response) => {
     const index = count++;
-    const sent = await buffer(incoming);
+    const sent = await buffer(incoming).catch(() => undefined);
+    if (sent === undefined) {
+      return; // The client gave up within its upload.
+    }
     const forward = async () => {
       const { method, headers } = incoming;
       const onward = request(client.url + incoming.url, { method, headers, agent: false }).end(sent);
