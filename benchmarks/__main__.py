@@ -1,4 +1,4 @@
-"""Runs every benchmark, one at a time, and draws the chart. It takes about 35 minutes."""
+"""Runs every benchmark, one at a time, and draws the chart. It takes about an hour."""
 
 import json
 import os
@@ -21,15 +21,19 @@ MODULES = (
     "typescript",
     "features",
     "kernels numba",
+    "consortium",
+    "dashboard",
     "federated",
+    "secure",
 )
+BESIDE_FLOWER = ("federated", "secure")
 ON_A_GPU = ("kernels cuda", "devices")
 
 
 def main():
     with tempfile.NamedTemporaryFile("r") as rows:
         for module in MODULES + (ON_A_GPU if select("auto").name.startswith("cuda") else ()):
-            python = ROOT / ".venv-flower/bin/python" if module == "federated" else sys.executable
+            python = ROOT / ".venv-flower/bin/python" if module in BESIDE_FLOWER else sys.executable
             print(f"\n# {module}", flush=True)
             environment = os.environ | {"BENCHMARK_ROWS": rows.name}
             subprocess.run(

@@ -17,7 +17,7 @@ class Timing:
     calls: int
 
 
-def _durations_ms(call, seconds, least):
+def durations_ms(call, seconds, least):
     times, end = [], time.perf_counter() + seconds
     while len(times) < least or time.perf_counter() < end:
         start = time.perf_counter()
@@ -32,8 +32,8 @@ def summary(times):
 
 def timed(call, seconds=5.0, least=10, warm_s=1.5):
     """The mean over at least `least` calls and `seconds`, after a warm-up that lets kernels compile."""
-    _durations_ms(call, warm_s, 2)
-    return summary(_durations_ms(call, seconds, least))
+    durations_ms(call, warm_s, 2)
+    return summary(durations_ms(call, seconds, least))
 
 
 def side_by_side(calls, seconds, least=3, between=lambda: None):
@@ -42,7 +42,7 @@ def side_by_side(calls, seconds, least=3, between=lambda: None):
     while (turns := turns + 1) <= _LEAST_TURNS or sum(times[0]) < 1e3 * seconds:
         for call, own in zip(calls, times, strict=True):
             between()
-            own += _durations_ms(call, _TURN_S, least)
+            own += durations_ms(call, _TURN_S, least)
     return [*map(summary, times)]
 
 

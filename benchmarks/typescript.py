@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks import models
-from benchmarks.timing import _durations_ms, report, summary
+from benchmarks.timing import durations_ms, report, summary
 from tests.support import typescript
 from tests.support.processes import Server, environment
 
@@ -48,7 +48,7 @@ def measure(size, server, client, program):
             return json.loads(node.stdout.readline())
 
         def from_python(seconds):
-            return _durations_ms(lambda: session.step(gradients), seconds, 1)
+            return durations_ms(lambda: session.step(gradients), seconds, 1)
 
         times = {from_node: [], from_python: []}
         for turn in times:
