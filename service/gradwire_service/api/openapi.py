@@ -9,7 +9,7 @@ from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
 from gradwire import codec
-from gradwire_service.api import OPERATIONS
+from gradwire_service.api import OPERATIONS, examples
 from gradwire_service.api.schemas import LabelWithExtra, Problem
 from gradwire_service.http.responses import JSON, PROBLEM
 from gradwire_service.http.routing import Operation
@@ -79,7 +79,12 @@ def _generated() -> dict[str, Any]:
         paths.setdefault(operation.path, {})[operation.method.lower()] = _describe(operation, named, schemas)
     return {
         "openapi": "3.1.0",
-        "info": {"title": "gradwire", "version": version("gradwire"), "summary": "Optimization as a service"},
+        "info": {
+            "title": "gradwire",
+            "version": version("gradwire"),
+            "summary": "Optimization as a service",
+            "description": examples.DESCRIPTION,
+        },
         "paths": paths,
         "components": {"schemas": schemas, "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}}},
         "security": [{"key": []}, {}],
@@ -103,6 +108,7 @@ def _describe(operation: Operation, named: dict[Any, str], schemas: dict[str, An
     }
     if operation.body:
         described["requestBody"] = {"required": True, "content": _request(operation.body, named, schemas)}
+    examples.add_to(described)
     return described
 
 
@@ -110,11 +116,9 @@ def _parameters(operation: Operation) -> list[dict[str, Any]]:
     found: list[dict[str, Any]] = []
     if "{name}" in operation.path:
         schema = {"type": "string", "minLength": 1, "maxLength": names.LONGEST}
-        found.append({"name": "name", "in": "path", "required": True, "schema": schema, "example": "demo"})
+        found.append({"name": "name", "in": "path", "required": True, "schema": schema})
     if "{label}" in operation.path:
-        found.append(
-            {"name": "label", "in": "path", "required": True, "schema": {"type": "string"}, "example": "best"}
-        )
+        found.append({"name": "label", "in": "path", "required": True, "schema": {"type": "string"}})
     for name, schema in operation.query.model_json_schema()["properties"].items():
         # A query has no null: an optional parameter is left out.
         own = {key: value for key, value in schema.items() if key != "anyOf" and value is not None}

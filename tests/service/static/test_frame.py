@@ -1,17 +1,13 @@
-"""The list, the key, the workers, the API reference and the look of the pages, in Chromium."""
+"""The list, the workers and the look of the pages, in Chromium."""
 
-import shutil
-import subprocess
+import re
 
-import pytest
 from playwright.sync_api import expect
 
-from tests.support.processes import Server, environment
-
-KEY = "a-key-that-is-long-enough-for-a-server"
+from tests.service.static.parts import stat
 
 
-def test_the_list_pages_searches_and_works_by_keyboard(page, visit, make, name):
+def test_the_list_pages_searches_and_works_by_keyboard(page, visit, make, client, name):
     for index in range(205):
         make(f"{index:03}", parameters=None)
     visit()
@@ -28,6 +24,16 @@ def test_the_list_pages_searches_and_works_by_keyboard(page, visit, make, name):
     page.get_by_role("button", name="Previous").click()
     expect(names.first).to_have_text(f"{name}:100")
 
+    # The answer for the next page comes only after another search has been typed.
+    held = []
+    page.route(re.compile("after=.*199"), lambda route: held.append(route))
+    with page.expect_request(re.compile("after=.*199")):
+        page.get_by_role("button", name="Next").click()
+    page.get_by_role("searchbox").fill(f"{name}:1")
+    held[0].continue_()
+    page.unroute_all()
+    expect(page.get_by_role("status")).to_have_text("100 sessions")
+
     page.get_by_role("searchbox").fill(f"{name}:20")
     expect(names).to_have_count(5)
     for key in ("ArrowDown", "ArrowDown", "ArrowDown", "ArrowUp"):
@@ -38,45 +44,56 @@ def test_the_list_pages_searches_and_works_by_keyboard(page, visit, make, name):
     expect(page.get_by_role("heading", level=1)).to_have_text(f"{name}:201")
     expect(page.get_by_text("No parameters yet")).to_be_visible()
 
+    page.get_by_role("searchbox").fill(f"{name}:")
+    for first in (100, 200):
+        page.get_by_role("button", name="Next").click()
+        expect(names.first).to_have_text(f"{name}:{first}")
+    for session in client.sessions(search=f"{name}:2"):
+        client.session(session["name"]).delete()
+    expect(page.get_by_role("status")).to_have_text("101–200")
 
-@pytest.mark.skipif(not shutil.which("curl"), reason="curl is not on PATH")
-def test_a_new_server_with_a_key(page, tmp_path):
-    with Server(tmp_path, "--device", "numpy", env={"GRADWIRE_API_KEY": KEY}) as server:
-        page.goto(server.url)
-        page.get_by_label("API key").fill("wrong")
-        page.keyboard.press("Enter")
-        expect(page.get_by_text("That is not this server's key")).to_be_visible()
-        page.get_by_label("API key").fill(f" {KEY} ")
-        page.keyboard.press("Enter")
-        commands = page.locator("pre").first.inner_text()
-        assert KEY not in commands
-        subprocess.run(
-            ["sh", "-ec", commands], env=environment(GRADWIRE_API_KEY=KEY, no_proxy="*"), check=True
+
+def test_space_ticks_the_row_that_has_the_focus(page, visit, make, name):
+    sessions = [make(suffix) for suffix in "abc"]
+    visit()
+    page.get_by_role("searchbox").fill(f"{name}:")
+    expect(page.locator("aside li")).to_have_count(3)
+    for key in ("ArrowDown", "Space", "ArrowDown", "ArrowDown", "Space"):
+        page.keyboard.press(key)
+    expect(page.locator("main a.session")).to_have_text([sessions[0].name, sessions[2].name])
+
+
+def test_names_that_differ_only_at_the_end_are_shown_whole(page, visit, make, name):
+    sessions = [make(f"{'resnet50-imagenet-' * 6}seed-{seed}") for seed in (1, 2)]
+    visit(compare=[session.name for session in sessions])
+    page.get_by_role("searchbox").fill(f"{name}:")
+    expect(page.locator("aside li")).to_have_count(2)
+    names = page.get_by_text(sessions[1].name)
+    expect(names).to_have_count(2)  # in the list and in the legend
+    for shown in names.all():
+        assert shown.evaluate(
+            """(name) => {
+              const last = new Range();
+              last.setStart(name.firstChild, name.firstChild.length - 1);
+              last.setEndAfter(name.firstChild);
+              const { x, y, width, height } = last.getBoundingClientRect();
+              return document.elementFromPoint(x + width / 2, y + height / 2) === name;
+            }"""
         )
-        expect(page.get_by_role("row", name="demo adam 1 2.5")).to_be_visible()
-        assert (page.context.cookies(), page.evaluate("localStorage.length")) == ([], 0)
-
-        page.evaluate("sessionStorage.clear()")
-        page.goto("about:blank")
-        page.goto(f"{server.url}/#key={KEY}&session=demo")
-        with page.expect_download() as download:
-            page.get_by_role("button", name="Download").click()
-        assert download.value.suggested_filename == "demo.safetensors"
-        assert page.url == f"{server.url}/#session=demo"
-
-        server.stop()
-        expect(page.locator("#trouble")).to_contain_text("does not answer")
-        server.start()
-        expect(page.locator("#trouble")).to_be_hidden()
 
 
-def test_workers(page, visit, client):
+def test_workers_and_the_room_left(page, visit, client):
     (worker,) = client.workers()
     visit()
     page.get_by_role("link", name="Workers").click()
     row = page.get_by_role("row", name=f"{worker['id']} {worker['device']}")
     expect(row).to_contain_text("s ago")
     expect(row.get_by_role("progressbar")).to_have_attribute("max", str(worker["memory_bytes"]))
+    storage = {"blobs": "s3", "redis_used_bytes": 2048, "redis_free_bytes": None, "disk_free_bytes": 3 << 29}
+    expect(stat(page, "Left on disk")).to_have_text(re.compile(r"^[\d.]+ [MGT]iB$"))
+    page.route("**/v1/storage", lambda route: route.fulfill(json=storage))
+    expect(stat(page, "Left on disk")).to_have_text("1.5 GiB")
+    expect(stat(page, "Left in Redis")).to_contain_text("no maxmemory")
 
 
 def test_nothing_is_wider_than_a_phone(page, visit, make):
@@ -100,14 +117,6 @@ def test_the_theme_follows_the_system_until_it_is_switched(page, visit):
     page.get_by_role("button", name="light and dark").click()
     page.reload()
     expect(page.locator("body")).to_have_css("background-color", light)
-
-
-def test_the_api_reference_calls_the_server(page, server):
-    page.goto(f"{server.url}/docs/")
-    page.get_by_text("Whether this process answers").click()
-    page.get_by_role("button", name="Try it out").click()
-    page.get_by_role("button", name="Execute").click()
-    expect(page.locator(".live-responses-table")).to_contain_text('"status": "ok"')
 
 
 def test_only_the_pages_own_files_are_served(http):

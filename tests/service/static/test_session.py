@@ -7,23 +7,7 @@ from playwright.sync_api import expect
 from safetensors.numpy import load_file
 
 import gradwire
-
-MARKUP = "<img src=x onerror=alert(1)>&amp;\"'/#?%2F+ é"
-
-
-def chart(page, title):
-    return page.get_by_role("figure").filter(has=page.get_by_role("heading", name=title, exact=True))
-
-
-def stat(page, label):
-    return page.locator(".stat", has=page.get_by_text(label, exact=True)).locator("dd")
-
-
-def pointed_at(page, title, share):
-    """The tooltip at this share of a chart's width."""
-    area = chart(page, title).locator(".u-over")
-    area.hover(position={"x": 1 + (area.bounding_box()["width"] - 2) * share, "y": 100})
-    return chart(page, title).locator(".tip")
+from tests.service.static.parts import MARKUP, chart, fill_dialog, pointed_at, stat
 
 
 def line_height(page, title, share):
@@ -136,10 +120,10 @@ def test_actions_on_a_session_with_markup_in_every_name(page, visit, make, clien
         dialog.get_by_label("Learning rate").fill(typed)
         page.keyboard.press("Enter")
         expect(dialog.get_by_role("alert")).to_contain_text("a number such as")
-    assert session.status()["settings"]["optimizer"]["lr"] == 0.5
+    assert session.status()["settings"]["lr_scale"] == 1
     dialog.get_by_label("Learning rate").fill(" 2.5e-1")
     page.keyboard.press("Enter")
-    expect(stat(page, "Learning rate")).to_have_text("0.25")
+    expect(stat(page, "Learning rate")).to_have_text("0.25scaled by 0.5")
     assert session.step({MARKUP: [4, 4]})[MARKUP].tolist() == [-1, 0]
 
     with page.expect_download() as download:
@@ -187,32 +171,72 @@ def test_comparison_overlays_the_ticked_sessions(page, visit, make, name):
     expect(page.get_by_role("row", name=short.name)).to_contain_text("not found")
 
 
-def test_a_round_shows_who_is_in_who_is_late_and_the_privacy_spent(page, visit, make):
-    privacy = {"clip_norm": 1, "noise_multiplier": 1}
-    session = make(federation={"cohort": ["a", "b", MARKUP], "deadline_s": 9000, "privacy": privacy})
+def test_both_losses_are_plotted_among_many_metrics_and_on_one_chart(page, visit, make):
+    first, second = make("a"), make("b")
+    others = {f"layer_{index}_norm": index for index in range(20)}
+    for session, loss in ((first, 8), (second, 6)):
+        session.step({"w": [0, 0]}, metrics={"train_loss": loss, **others})
+        session.step({"w": [0, 0]}, metrics={"train_loss": loss / 2, "val_loss": loss - 1})
+    visit(compare=[first.name, second.name])
+    expect(page.get_by_role("row", name=f"{second.name} sgd 2 3 5")).to_be_visible()
+    expect(pointed_at(page, "val_loss", 0.5)).to_have_text(f"version 2{first.name}7{second.name}5")
+    expect(chart(page, "layer_19_norm")).to_have_count(0)
+    page.get_by_label("Filter metrics").fill("_19")
+    expect(chart(page, "layer_19_norm")).to_be_visible()
+    page.get_by_label("Filter metrics").fill("LOSS")
+    page.get_by_label("On one chart").check()
+    tip = pointed_at(page, "train_loss, val_loss", 1)
+    expect(tip).to_contain_text(f"{first.name}: train_loss4")
+    expect(tip).to_contain_text(f"{second.name}: val_loss5")
+
+
+def test_a_dialog_closes_when_its_session_is_left(page, visit, make):
+    first, second = make("a"), make("b")
+    visit(session=first.name)
+    page.get_by_role("button", name="Delete").click()
+    expect(page.get_by_role("dialog")).to_be_visible()
+    visit(session=second.name)
+    expect(page.get_by_role("heading", level=1)).to_have_text(second.name)
+    expect(page.get_by_role("dialog")).to_have_count(0)
+
+
+def test_a_dialog_spares_a_session_that_took_the_name(page, visit, make, client, name):
+    session = make()
     visit(session=session.name)
-    expect(page.get_by_role("row", name="waiting")).to_have_count(3)
-    for version in (0, 1):
-        for client in "ab":
-            session.submit(deltas={"w": [1, 1]}, client=client, base_version=version)
-        if version == 0:
-            session.close_round()
-    expect(page.get_by_role("heading", name="Round 2")).to_be_visible()
-    expect(page.locator(".ring")).to_have_text("2 of 3 in")
-    expect(page.get_by_role("row", name="a in in 1 of the last 1 0")).to_be_visible()
-    expect(page.get_by_role("row", name=f"{MARKUP} late in 0 of the last 1")).to_be_visible()
-    expect(stat(page, "Deadline")).to_have_text("in 2 h")
-    expect(stat(page, "ε spent")).to_have_text(
-        f"{session.status()['privacy']['epsilon']:.3g}at δ = 1e-5, 1 round"
+    for button, verb, fields in (
+        ("Change rate", "Apply", {"Learning rate": "7"}),
+        ("Keep", "Keep", {"Label": "best"}),
+        ("Fork", "Fork", {}),
+    ):
+        page.get_by_role("button", name=button, exact=True).click()
+        session = make(if_exists="replace", metadata={"made_during": button})
+        expect(fill_dialog(page, verb, **fields)).to_contain_text("Another session has taken this name")
+        page.keyboard.press("Escape")
+        expect(page.locator(".settings")).to_contain_text(f"made_during {button}")
+        assert session.status()["settings"]["lr_scale"] == 1
+        assert session.versions()["labels"] == []
+    assert len(client.sessions(search=f"{name}:")) == 1
+
+
+def test_a_checkpoint_is_imported(page, visit, make, client, name, tmp_path):
+    session = make()
+    for _ in range(3):
+        session.step({"w": [2, 2]})
+    session.save(tmp_path / "saved.safetensors")
+    (tmp_path / "notes.safetensors").write_text("These are no tensors.")
+    visit()
+    page.get_by_role("button", name="Import").click()
+    dialog = page.get_by_role("dialog")
+    dialog.get_by_label("File").set_input_files(tmp_path / "notes.safetensors")
+    expect(dialog.get_by_label("Name")).to_have_value("notes")
+    expect(fill_dialog(page, "Import", Name=f"{name}/copy").get_by_role("alert")).to_contain_text(
+        "safetensors"
     )
-
-
-@pytest.mark.parametrize("federation", [{"mode": "async"}, {"mode": "buffered", "quorum": 1}])
-def test_staleness(page, visit, make, federation):
-    session = make(federation=federation, optimizer={"name": "fedavg"})
-    for version, client in enumerate("abc"):
-        session.submit(deltas={"w": [1, 1]}, client=client, base_version=0)
-        session.parameters(after=version)
-    visit(session=session.name)
-    expect(page.get_by_role("row", name=re.compile("^c ")).get_by_role("cell").last).to_have_text("2")
-    expect(chart(page, "Mean staleness").locator(".latest")).to_have_text("2")
+    dialog.get_by_label("File").set_input_files(tmp_path / "saved.safetensors")
+    expect(dialog.get_by_label("Name")).to_have_value(f"{name}/copy")
+    expect(fill_dialog(page, "Import", Name=session.name)).to_contain_text("has that name already")
+    fill_dialog(page, "Import", Name=f"{name}/copy")
+    expect(page.get_by_role("heading", level=1)).to_have_text(f"{name}/copy")
+    expect(stat(page, "Version")).to_have_text("3")
+    expect(page.get_by_text("Curves begin with the next step")).to_be_visible()
+    assert client.session(f"{name}/copy").step({"w": [2, 2]})["w"].tolist() == [-3, -2]

@@ -1,77 +1,132 @@
-// What can be done to a session. Each takes its status.
+// What can be done to a session. Each takes the status that the user saw, and the `signal` that ends its
+// view. A name may pass to another session at any time, so each names the session by its id too.
 
 import { request, sessionPath } from "./api.js";
 import { ask } from "./dialog.js";
-import { h } from "./dom.js";
-import { plural } from "./format.js";
-import { sessionLink } from "./route.js";
+import { h, named } from "./dom.js";
+import { count, plural } from "./format.js";
+import { makeSession } from "./naming.js";
+import { hasRate, rateEntry, scaleEntry } from "./rate.js";
 
-const rateField = ({ settings }) => ({ label: "Learning rate", value: String(settings.optimizer.lr) });
+const UNDO_S = 24 * 3600;
 
-function withRate(text) {
-  const lr = /^\s*(\d+\.?\d*|\.\d+)(e[+-]?\d+)?\s*$/i.test(text) ? Number(text) : NaN;
-  if (!Number.isFinite(lr)) throw new Error("A learning rate is a number such as 0.01 or 3e-4.");
-  return { optimizer: { lr } };
+/** The status as it is now, if it is still that session's. */
+async function latest({ name, id }) {
+  const status = await request(sessionPath(name));
+  if (status.id !== id) throw new Error("Another session has taken this name, so nothing was done.");
+  return status;
 }
 
-export function changeRate(status) {
+const labelPath = (name, label) => sessionPath(name, `/versions/${encodeURIComponent(label)}`);
+
+export function changeRate({ status, signal }) {
   const { schedule, groups } = status.settings;
+  const { field, scaleFor } = rateEntry(status);
   const remarks = [
-    "It applies from the next step on, unless the client sends a rate with each step.",
-    schedule && "The schedule multiplies it.",
-    groups?.length > 0 && "A group with a rate of its own keeps that.",
+    "This sets lr_scale, which multiplies every rate from the next step on.",
+    status.script_lr !== null ? "The script's own changes go on." : schedule && "The schedule goes on.",
+    groups.length > 0 && "The groups keep their ratios.",
   ];
   return ask({
     title: "Change the learning rate",
     text: remarks.filter(Boolean).join(" "),
-    fields: [rateField(status)],
+    fields: [field],
     verb: "Apply",
-    act: (rate) => request(sessionPath(status.name), { method: "PATCH", body: withRate(rate) }),
-  });
-}
-
-export function fork(status) {
-  return ask({
-    title: "Fork this session",
-    text: "The fork starts with this session's parameters, optimizer state and settings.",
-    fields: [{ label: "Name", value: `${status.name}-fork` }, rateField(status)],
-    verb: "Fork",
-    async act(typed, rate) {
-      const name = typed.trim();
-      try {
-        await request(sessionPath(status.name, "/fork"), {
-          method: "POST",
-          body: { name, ...withRate(rate) },
-        });
-      } catch (error) {
-        throw error.code === "already_exists" ? new Error("A session has that name already.") : error;
-      }
-      location.hash = sessionLink(name);
+    signal,
+    async act(typed) {
+      const body = { lr_scale: scaleFor(typed, await latest(status)) };
+      await request(sessionPath(status.name), { method: "PATCH", body });
     },
   });
 }
 
-export async function download({ name }) {
+export function keep({ status, signal }) {
+  return ask({
+    title: "Keep the current version",
+    text: "You can then rewind to it, fork from it or download it. A label that is in use moves here.",
+    fields: [{ label: "Label", maxLength: 100, pattern: "\\s*[^.\\/\\s][^\\/]*" }],
+    verb: "Keep",
+    signal,
+    async act(label) {
+      await latest(status);
+      await request(labelPath(status.name, label.trim()), { method: "PUT", body: { session_id: status.id } });
+    },
+  });
+}
+
+/** From a kept `version`, or else from the present. */
+export function fork({ status, signal, version }) {
+  const isPast = version !== undefined;
+  // A past version has the settings and the schedule's position that it had, which the status does not give.
+  const { field, scaleFor } = isPast
+    ? scaleEntry({ value: "", required: false, placeholder: "As it was" })
+    : rateEntry(status);
+  const name = isPast ? `${status.name}-v${version}` : `${status.name}-fork`;
+  return ask({
+    title: isPast ? `Fork from version ${count(version)}` : "Fork this session",
+    text: "The fork starts with the same parameters, optimizer state and settings.",
+    fields: [{ label: "Name", value: name }, hasRate(status) && field].filter(Boolean),
+    verb: "Fork",
+    signal,
+    async act(typed, rate = field.value) {
+      const source = await latest(status);
+      const changes = rate === field.value ? {} : { lr_scale: scaleFor(rate, source) };
+      await makeSession(typed, (name) =>
+        request(sessionPath(status.name, "/fork"), { method: "POST", body: { name, version, ...changes } }),
+      );
+    },
+  });
+}
+
+export function rewind({ status, signal, version }) {
+  const remarks = [
+    "Its parameters, optimizer state and step count become a new version. Settings and history stay.",
+    status.round && "The open round is abandoned.",
+    "The version that it replaces is kept for a day.",
+  ];
+  return ask({
+    title: `Rewind to version ${count(version)}?`,
+    text: remarks.filter(Boolean).join(" "),
+    verb: "Rewind",
+    danger: true,
+    signal,
+    async act() {
+      const session_id = status.id;
+      const undo = labelPath(status.name, `before-rewind-${(await latest(status)).version}`);
+      await request(undo, { method: "PUT", body: { session_id, ttl_s: UNDO_S } });
+      try {
+        await request(sessionPath(status.name, "/rewind"), { method: "POST", body: { session_id, version } });
+      } catch (error) {
+        // After any other failure, the rewind may have been made.
+        if (error.status < 500) await request(undo, { method: "DELETE" }).catch(() => {});
+        throw error;
+      }
+    },
+  });
+}
+
+export async function download({ status, version }) {
+  await latest(status);
   // A plain link could not carry the key.
-  const file = await (await request(sessionPath(name, "/checkpoint"))).blob();
+  const file = await request(sessionPath(status.name, "/checkpoint"), { query: { version }, file: true });
   const href = URL.createObjectURL(file);
-  h("a", { href, download: `${name}.safetensors` }).click();
+  const suffix = version === undefined ? "" : `-v${version}`;
+  h("a", { href, download: `${status.name}${suffix}.safetensors` }).click();
   setTimeout(() => URL.revokeObjectURL(href), 60_000);
 }
 
-export function remove({ name, id, version }) {
+export function remove({ status, signal }) {
+  const { name, id, version } = status;
   return ask({
     title: "Delete this session?",
-    text: [
-      h("b", h("bdi", name)),
-      ` and the history of its ${plural(version, "version")} will be gone for good.`,
-    ],
+    text: [h("b", named(name)), ` and the history of its ${plural(version, "version")} will be gone for good.`],
     verb: "Delete",
     danger: true,
+    signal,
     async act() {
-      // By its id, so that a session which took the name while this was open is spared.
+      await latest(status);
       await request(sessionPath(name), { method: "DELETE", query: { id } });
-      location.hash = "";
+      if (!signal.aborted) location.hash = "";
     },
   });
 }

@@ -1,8 +1,21 @@
 // Calls the service, and asks for its key when it has one.
 
 import { ask } from "./dialog.js";
+import { forgetKey, storedKey, storeKey } from "./key.js";
+import { report } from "./trouble.js";
+
+// A frozen server still accepts connections, so only its silence shows it.
+const SILENT_MS = 3000;
+// A connection may be dead though the server is back.
+const GIVE_UP_MS = 30_000;
+const NO_ANSWER = "The server does not answer.";
+const KEY_REFUSALS = {
+  401: "That is not this server's key.",
+  403: "That is a site's token, which is not enough: the dashboard needs the server's API key.",
+};
 
 let asking = null;
+let keyRefusal = "";
 let clockOffsetS = 0;
 
 /** The server's time, in seconds. Ages and deadlines would be wrong by this machine's clock. */
@@ -14,65 +27,96 @@ export function sessionPath(name, rest = "") {
   return /[/\\]/.test(name) ? `sessions/-${rest}?name=${escaped}` : `sessions/${escaped}${rest}`;
 }
 
-/** The key lasts as long as the tab, and is sent only as a header. */
-export const hasKey = () => Boolean(sessionStorage.key);
-
-export function useKey(key) {
-  if (/^[ -~]+$/.test(key)) sessionStorage.key = key;
+function urlOf(path, query = {}) {
+  const given = new URLSearchParams(Object.entries(query).filter(([, value]) => value != null));
+  return given.size ? `v1/${path}${path.includes("?") ? "&" : "?"}${given}` : `v1/${path}`;
 }
 
-async function send(path, { method = "GET", query, body, signal }, key) {
+function setClock(response) {
+  // The header has whole seconds, so only a larger difference tells anything.
+  const offsetS = (Date.parse(response.headers.get("Date")) - Date.now()) / 1000;
+  clockOffsetS = Math.abs(offsetS) > 3 ? offsetS + 1 : 0;
+}
+
+/** One exchange, as {status, body}. The body is JSON, or a Blob for a `file` that was granted. */
+async function send(path, { method = "GET", query, body, file = false, signal }, key) {
+  const isUpload = body instanceof Blob;
   const headers = {
     ...(key && { Authorization: `Bearer ${key}` }),
-    ...(body && { "Content-Type": "application/json" }),
+    ...(body && { "Content-Type": isUpload ? "application/vnd.safetensors" : "application/json" }),
   };
-  const url = `v1/${path}${query ? `${path.includes("?") ? "&" : "?"}${new URLSearchParams(query)}` : ""}`;
+  const patience = new AbortController();
+  // A write or a file may rightly take long.
+  const timers = method !== "GET" || file ? [] : watch(patience);
   try {
-    return await fetch(url, {
+    const response = await fetch(urlOf(path, query), {
       method,
       headers,
-      signal,
-      body: body && JSON.stringify(body),
+      signal: AbortSignal.any([patience.signal, signal].filter(Boolean)),
+      body: isUpload ? body : body && JSON.stringify(body),
       cache: "no-store",
     });
+    setClock(response);
+    const { ok, status } = response;
+    if (!ok) return { status, body: await response.json().catch(() => ({})) };
+    if (status === 204) return { status };
+    return { status, body: await (file ? response.blob() : response.json()) };
   } catch (error) {
-    throw signal?.aborted ? error : new Error("The server does not answer.");
+    throw signal?.aborted ? error : new Error(NO_ANSWER);
+  } finally {
+    timers.forEach(clearTimeout);
+    report(patience);
   }
 }
 
-async function refusal(response) {
-  const problem = await response.json().catch(() => ({}));
-  const detail = problem.detail ?? `the server answered ${response.status}`;
-  return Object.assign(new Error(detail), { status: response.status, code: problem.code });
+const watch = (patience) => [
+  setTimeout(() => report(patience, NO_ANSWER), SILENT_MS),
+  setTimeout(() => patience.abort(), GIVE_UP_MS),
+];
+
+function refusal({ status, body }) {
+  const detail = body.detail ?? `the server answered ${status}`;
+  return Object.assign(new Error(detail), { status, code: body.code });
 }
 
-function askForKey() {
-  return ask({
+async function askForKey() {
+  const stop = new AbortController();
+  addEventListener("keychange", () => stop.abort(), { signal: stop.signal }); // A link may bring it.
+  await ask({
     title: "This server needs its key",
     text: "It is the server's GRADWIRE_API_KEY. This tab keeps it until you close the tab.",
     fields: [{ label: "API key", type: "password", pattern: "[ -~]+" }],
+    problem: keyRefusal,
     verb: "Unlock",
     required: true,
-    async act(key) {
-      const response = await send("sessions", { query: { limit: 1 } }, key.trim());
-      if (response.status === 401) throw new Error("That is not this server's key.");
-      if (!response.ok) throw await refusal(response);
-      useKey(key.trim());
+    signal: stop.signal,
+    async act(typed) {
+      const key = typed.trim();
+      const reply = await send("sessions", { query: { limit: 1 } }, key);
+      if (reply.status in KEY_REFUSALS) throw new Error(KEY_REFUSALS[reply.status]);
+      if (reply.status !== 200) throw refusal(reply);
+      storeKey(key);
     },
   });
+  stop.abort();
+  keyRefusal = "";
 }
 
+/** The reply's body. It waits while the user is asked for the key. */
 export async function request(path, options = {}) {
   for (;;) {
-    const key = sessionStorage.key;
-    const response = await send(path, options, key);
-    // The header has whole seconds, so only a larger difference tells anything.
-    const offsetS = (Date.parse(response.headers.get("Date")) - Date.now()) / 1000;
-    clockOffsetS = Math.abs(offsetS) > 3 ? offsetS + 1 : 0;
-    if (response.ok) return response;
-    if (response.status !== 401) throw await refusal(response);
-    if (key === sessionStorage.key) await (asking ??= askForKey().finally(() => (asking = null)));
+    const key = storedKey();
+    const reply = await send(path, options, key);
+    if (reply.status < 300) return reply.body;
+    if (key !== storedKey() && reply.status in KEY_REFUSALS) continue;
+    if (key && reply.status in KEY_REFUSALS) {
+      keyRefusal = KEY_REFUSALS[reply.status];
+      forgetKey();
+    } else if (reply.status === 401) {
+      asking ??= askForKey().finally(() => (asking = null));
+      await asking;
+    } else {
+      throw refusal(reply);
+    }
   }
 }
-
-export const json = async (path, options) => (await request(path, options)).json();

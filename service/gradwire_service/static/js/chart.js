@@ -1,14 +1,25 @@
 // One quantity against the version, for one session or several.
 
-import { fill, h } from "./dom.js";
+import { fill, h, named } from "./dom.js";
 import { compact, count, number } from "./format.js";
+import { drawMarks, marksNear } from "./marks.js";
 import { labels, LINEAR, LOG, range, smoothed } from "./scale.js";
 
 const HEIGHT = 210;
+const MOST_NOTES = 4;
 // The user's choices, by key. They outlast a view.
-const [chosenLog, chosenSmooth] = [new Map(), new Map()];
+const chosenLog = new Map();
+const chosenSmooth = new Map();
 
 export const swatch = (color) => h("span.swatch", { style: { background: color } });
+
+/** A short piece of a line, as it is drawn. */
+function sample({ color, dash = [] }) {
+  if (!dash.length) return swatch(color);
+  let end = 0;
+  const stops = dash.map((length, index) => `${index % 2 ? "transparent" : color} 0 ${(end += length)}px`);
+  return h("span.swatch.dashed", { style: { background: `repeating-linear-gradient(90deg, ${stops})` } });
+}
 
 function versionLabels(ticks) {
   const format = ticks.every((tick) => tick % 1000 === 0) ? compact : count;
@@ -21,8 +32,10 @@ export class Chart {
   #plot = null;
   #scale = LINEAR;
   #zoom = null;
+  #marks = [];
+  #offer = null;
 
-  constructor(key, title) {
+  constructor(key, title, legend = false) {
     Object.assign(this, { key, title });
     this.latest = h("span.latest");
     this.note = h("span.note");
@@ -33,26 +46,32 @@ export class Chart {
     this.area = h("div.plot", { role: "img", ondblclick: () => this.#zoomTo(null) });
     const caption = h(
       "figcaption",
-      h("h2", { title }, title),
+      h("h2", named(title)),
       this.latest,
       this.note,
       this.reset,
       this.smooth,
       this.log,
     );
-    this.element = h("figure.card.chart", caption, this.area);
+    this.legend = h("div.key", { hidden: !legend });
+    this.offered = h("div.offer");
+    this.element = h("figure.card.chart", caption, this.area, this.legend, this.offered);
     this.resizing = new ResizeObserver(() => this.#plot?.setSize(this.#size()));
     this.resizing.observe(this.area);
   }
 
-  /** `lines` are {name, color, x, y}. */
-  show(lines) {
+  /** `lines` are {name, color, dash, x, y}. `offer(version)` gives what to show for a click there. */
+  show(lines, { marks = [], offer = null } = {}) {
+    const sameMarks = JSON.stringify(marks) === JSON.stringify(this.#marks);
+    this.#marks = marks;
+    this.#offer = offer;
     const identity = (all) => JSON.stringify(all.map(({ name, color }) => [name, color]));
     const sameSeries = identity(lines) === identity(this.#lines);
-    if (sameSeries && lines.every((line, index) => line.y === this.#lines[index].y)) return;
+    if (sameSeries && sameMarks && lines.every((line, index) => line.y === this.#lines[index].y)) return;
     this.#lines = lines;
     this.#values = uPlot.join(lines.map(({ x, y }) => [x, y]));
     if (!sameSeries) this.#build();
+    fill(this.legend, !this.legend.hidden && lines.map((line) => h("span", sample(line), named(line.name))));
     const ends = lines.map(
       ({ name, x, y }) => `${name} is at ${number(y.at(-1))} at version ${count(x.at(-1))}`,
     );
@@ -68,7 +87,8 @@ export class Chart {
     const hidden = this.#lines.reduce((sum, { y }) => sum + y.filter((value) => value <= 0).length, 0);
     const log = chosenLog.get(this.key) ?? (!hidden && /loss|gradient_norm/i.test(this.key));
     const scale = (this.#scale = log ? LOG : LINEAR);
-    [this.log.ariaPressed, this.smooth.ariaPressed] = [log, smooth];
+    this.log.ariaPressed = log;
+    this.smooth.ariaPressed = smooth;
     this.note.textContent = log && hidden ? `${count(hidden)} at or below 0 not drawn` : "";
     this.#plot.setData([
       versions,
@@ -133,16 +153,25 @@ export class Chart {
           values: (_, ticks) => labels(this.#scale, ticks),
         },
       ],
-      series: [{}, ...this.#lines.map(({ color }, index) => this.#series(color, index))],
-      hooks: { setCursor: [() => this.#point()], setSelect: [() => this.#select()] },
+      series: [{}, ...this.#lines.map((line, index) => this.#series(line, index))],
+      hooks: {
+        draw: [(plot) => drawMarks(plot, this.#marks, style.fontFamily)],
+        setCursor: [() => this.#point()],
+        setSelect: [() => this.#select()],
+      },
     };
     this.#plot = new uPlot(options, null, this.area);
     this.#plot.over.append(this.tip);
+    this.#plot.over.onclick = ({ clientX }) => {
+      const left = clientX - this.#plot.over.getBoundingClientRect().left;
+      fill(this.offered, this.#offer?.(this.#plot.posToVal(left, "x")));
+    };
   }
 
-  #series(color, index) {
+  #series({ color, dash = [] }, index) {
     const points = { show: () => this.#lines[index].x.length <= 30, size: 5, fill: color };
-    return { stroke: color, width: 1.75, pxAlign: 0, spanGaps: true, points };
+    const scaledDash = dash.map((length) => length * uPlot.pxRatio);
+    return { stroke: color, dash: scaledDash, width: 1.75, pxAlign: 0, spanGaps: true, points };
   }
 
   #select() {
@@ -156,11 +185,14 @@ export class Chart {
     const { idx, left } = this.#plot?.cursor ?? {};
     this.tip.hidden = idx == null;
     if (idx == null) return;
-    const rows = this.#lines.map(({ name, color }, line) => {
-      const value = this.#values[line + 1][idx];
-      return value != null && h("div", swatch(color), h("bdi", name), h("b", number(value, 6)));
+    const rows = this.#lines.map((line, index) => {
+      const value = this.#values[index + 1][idx];
+      return value != null && h("div", sample(line), named(line.name), h("b", number(value, 6)));
     });
-    fill(this.tip, h("small", `version ${count(this.#values[0][idx])}`), rows);
+    const notes = marksNear(this.#plot, this.#marks, left)
+      .slice(-MOST_NOTES)
+      .map(({ version, text }) => h("p", h("small", `${count(version)}: `), named(text)));
+    fill(this.tip, h("small", `version ${count(this.#values[0][idx])}`), rows, notes);
     this.tip.classList.toggle("left", left > this.#plot.over.clientWidth / 2);
   }
 }

@@ -2,7 +2,7 @@
 
 import { swatch } from "./chart.js";
 import { Charts, colorOf } from "./charts.js";
-import { badge, fill, h, table } from "./dom.js";
+import { badge, fill, h, named, table } from "./dom.js";
 import { count, number } from "./format.js";
 import { poll } from "./poll.js";
 import { sessionLink } from "./route.js";
@@ -15,7 +15,7 @@ function legend(runs) {
   return table(
     ["Session", "Optimizer", "#Version", ...columns.map(([, title]) => `#${title}`)],
     runs.map((run, index) => [
-      h("a.session", { href: sessionLink(run.name) }, swatch(colorOf(index)), h("bdi", run.name)),
+      h("a.session", { href: sessionLink(run.name) }, swatch(colorOf(index)), named(run.name)),
       run.missing ? badge("not found", "warning") : run.status.optimizer,
       run.status && count(run.status.version),
       ...columns.map(([key]) => number(run.latest(key))),
@@ -25,7 +25,8 @@ function legend(runs) {
 
 export function comparison(title, hint, names, signal) {
   const runs = names.map((name) => new Run(name, signal));
-  const [latest, charts] = [h("section.card.flush.legend", { hidden: true }), new Charts(signal)];
+  const latest = h("section.card.flush.legend", { hidden: true });
+  const charts = new Charts(signal);
   const refresh = async () => {
     await Promise.all(runs.map((run) => run.refresh()));
     signal.throwIfAborted();

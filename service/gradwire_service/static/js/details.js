@@ -1,11 +1,11 @@
 // A session's settings and tensors.
 
-import { badge, card, fill, h, table } from "./dom.js";
+import { badge, card, fill, filterField, h, matcher, named, table } from "./dom.js";
 import { count, plural, setting } from "./format.js";
 
 const MOST_TENSORS = 200;
 
-const isSet = (value) => value != null && !(Array.isArray(value) && !value.length);
+const isSet = (value) => value != null && !(typeof value === "object" && !Object.keys(value).length);
 
 const isSection = (value) => typeof value === "object" && !Array.isArray(value);
 
@@ -46,24 +46,23 @@ function role({ frozen, buffer, group }) {
 
 export class Tensors {
   #all = [];
-  #filter = h("input", { type: "search", placeholder: "Filter", ariaLabel: "Filter tensors" });
+  #filter = filterField("Filter tensors", () => this.#draw());
   #body = h("div");
   element = card("Tensors", this.#filter, this.#body);
 
   show({ tensors }) {
     this.#all = Object.entries(tensors);
     this.#filter.hidden = this.#all.length <= 10;
-    this.#filter.oninput = () => this.#draw();
     this.#draw();
   }
 
   #draw() {
-    const wanted = this.#filter.hidden ? "" : this.#filter.value.trim().toLowerCase();
-    const found = this.#all.filter(([name]) => name.toLowerCase().includes(wanted));
+    const matches = matcher(this.#filter);
+    const found = this.#all.filter(([name]) => matches(name));
     const rows = found
       .slice(0, MOST_TENSORS)
       .map(([name, tensor]) => [
-        [h("code", h("bdi", name)), " ", role(tensor)],
+        [h("code", named(name)), " ", role(tensor)],
         tensor.dtype,
         tensor.shape.join(" × ") || "scalar",
         count(tensor.shape.reduce((product, length) => product * length, 1)),

@@ -2,12 +2,15 @@
 
 import { h } from "./dom.js";
 
-/** Resolves once it has closed. `act` gets the fields' values, in order. */
-export function ask({ title, text, fields = [], verb, danger = false, required = false, act }) {
+const valueOf = (input) => (input.type === "file" ? input.files[0] : input.value);
+
+/** Resolves once it has closed, as it does on `signal`. `act` gets the fields' values, in order. */
+export function ask({ title, text, fields = [], problem = "", verb, danger, required, signal, act }) {
+  if (signal?.aborted) return Promise.resolve();
   const inputs = fields.map(({ label, ...properties }) =>
     h("input", { required: true, autocomplete: "off", spellcheck: false, ...properties }),
   );
-  const problem = h("p.problem", { role: "alert" });
+  const alert = h("p.problem", { role: "alert" }, problem);
   const submit = h(danger ? "button.danger.solid" : "button.solid", verb);
   const cancel = h("button", { type: "button", autofocus: danger, onclick: () => dialog.close() }, "Cancel");
   const form = h(
@@ -15,7 +18,7 @@ export function ask({ title, text, fields = [], verb, danger = false, required =
     h("h2", title),
     h("p", text),
     inputs.map((input, index) => h("label", fields[index].label, input)),
-    problem,
+    alert,
     h("div.buttons", !required && cancel, submit),
   );
   const dialog = h("dialog", { ariaLabel: title }, form);
@@ -24,14 +27,16 @@ export function ask({ title, text, fields = [], verb, danger = false, required =
     event.preventDefault();
     if (acting) return;
     acting = submit.ariaBusy = true;
+    alert.textContent = "";
     try {
-      await act(...inputs.map((input) => input.value));
+      await act(...inputs.map(valueOf));
       dialog.close();
     } catch (error) {
-      problem.textContent = error.message;
+      alert.textContent = error.message;
     }
     acting = submit.ariaBusy = false;
   };
+  signal?.addEventListener("abort", () => dialog.close());
   document.body.append(dialog);
   dialog.showModal();
   inputs[0]?.select();

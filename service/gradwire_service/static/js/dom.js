@@ -16,7 +16,10 @@ export function h(selector, ...children) {
   return element;
 }
 
-/** Gives `parent` these children. What is equal stays, and with it the focus, selection and scrolling. */
+/**
+ * Gives `parent` these children. What is equal stays, and with it the focus, selection and scrolling.
+ * So a child must not have handlers of its own: an old one would stay too.
+ */
 export function fill(parent, ...children) {
   patch(parent, h("div", children));
 }
@@ -32,12 +35,24 @@ function patch(parent, model) {
   });
 }
 
+/** A name that a user chose. It wraps and is never cut, since names may differ anywhere. */
+export const named = (text) => h("bdi.name", text);
+
 export const card = (title, ...children) => h("section.card", h("h2", title), children);
 
 export const badge = (text, tone = "plain") => h(`span.badge.${tone}`, text);
 
 export const stat = (label, value, detail) =>
   h("div.stat", h("dt", label), h("dd", value, detail && h("small", detail)));
+
+export const filterField = (ariaLabel, oninput) =>
+  h("input", { type: "search", placeholder: ariaLabel, ariaLabel, oninput });
+
+/** Whether a name passes a filter field. A hidden field lets all pass. */
+export function matcher(field) {
+  const wanted = field.hidden ? "" : field.value.trim().toLowerCase();
+  return (name) => name.toLowerCase().includes(wanted);
+}
 
 export const meter = (value, max, label) => h("progress", { max, value, ariaLabel: label });
 
@@ -46,7 +61,7 @@ export function table(headings, rows) {
   const cell = (tag, column, content) => h(headings[column][0] === "#" ? `${tag}.number` : tag, content);
   const head = h(
     "tr",
-    headings.map((heading, column) => cell("th", column, heading.slice(heading[0] === "#"))),
+    headings.map((heading, column) => cell("th", column, named(heading.slice(heading[0] === "#")))),
   );
   const body = rows.map((row) =>
     h(

@@ -1,8 +1,8 @@
 // A federated session's open round, its privacy, and who took part lately.
 
 import { now } from "./api.js";
-import { badge, card, h, stat, table } from "./dom.js";
-import { count, duration, number, plural } from "./format.js";
+import { badge, card, h, named, stat, table } from "./dom.js";
+import { count, duration, number, plural, roundedUp } from "./format.js";
 
 const RECENT = 16;
 const MOST_CLIENTS = 100;
@@ -21,7 +21,7 @@ function deadline(round, { deadline_s }) {
 
 function spent({ epsilon, delta, rounds }) {
   const over = `at δ = ${number(delta)}, ${plural(rounds, "round")}`;
-  return stat("ε spent", epsilon === null ? "unknown" : number(epsilon, 3), over);
+  return stat("ε spent", epsilon === null ? "unknown" : roundedUp(epsilon), over);
 }
 
 /** Each client's state in the open round. One is late when at least half of those expected are in. */
@@ -91,7 +91,7 @@ function clientsCard({ round }, records) {
   const rows = names
     .sort()
     .map((name) => [
-      h("bdi", name),
+      named(name),
       state.has(name) ? badge(state.get(name), { in: "good", late: "warning" }[state.get(name)]) : "–",
       attendance(name, recent),
       number(latest.get(name)),

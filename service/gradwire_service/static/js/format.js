@@ -15,6 +15,13 @@ export function number(value, digits = 4) {
   return value.toExponential(digits - 1).replace(/\.?0*e\+?/, "e");
 }
 
+/** For what must never be understated, such as privacy spent. */
+export function roundedUp(value, digits = 3) {
+  const nearest = Number(value.toPrecision(digits));
+  const lastPlace = 10 ** (Math.floor(Math.log10(value)) - digits + 1);
+  return number(nearest >= value ? nearest : Number((nearest + lastPlace).toPrecision(digits)), digits);
+}
+
 export function bytes(value) {
   const power = Math.min(4, Math.floor(Math.log2(Math.max(1, value)) / 10));
   return power ? `${(value / 1024 ** power).toFixed(1)} ${"KMGT"[power - 1]}iB` : `${value} B`;
@@ -27,6 +34,24 @@ export function duration(seconds) {
     ["min", 60],
   ].find(([, s]) => seconds >= 2 * s) ?? ["s", 1];
   return `${Math.floor(Math.max(0, seconds) / length)} ${unit}`;
+}
+
+/** Time that is left, in its two largest units. It is rounded up, so that it never reads 0 too early. */
+export function countdown(seconds) {
+  const whole = Math.ceil(seconds);
+  if (whole < 60) return `${whole} s`;
+  if (whole < 3600) return `${Math.floor(whole / 60)} min ${whole % 60} s`;
+  const minutes = Math.ceil(whole / 60);
+  if (minutes < 1440) return `${Math.floor(minutes / 60)} h ${minutes % 60} min`;
+  const hours = Math.ceil(minutes / 60);
+  return `${Math.floor(hours / 24)} d ${hours % 24} h`;
+}
+
+export function clock(seconds) {
+  const moment = new Date(seconds * 1000);
+  const isToday = moment.toDateString() === new Date().toDateString();
+  const day = isToday ? {} : { dateStyle: "medium" };
+  return moment.toLocaleString("en-US", { ...day, timeStyle: "medium", hourCycle: "h23" });
 }
 
 export function setting(value) {

@@ -1,7 +1,7 @@
 // The sessions, a page at a time: the server searches and pages, so their number does not matter.
 
-import { json, now } from "./api.js";
-import { fill, h } from "./dom.js";
+import { now, request } from "./api.js";
+import { fill, h, named } from "./dom.js";
 import { count, duration, plural } from "./format.js";
 import { poll } from "./poll.js";
 import { compared, comparisonLink, parameters, sessionLink } from "./route.js";
@@ -13,7 +13,9 @@ const TYPING_MS = 150;
 const [search, list, summary, previous, next] = ["search", "sessions", "count", "previous", "next"].map(
   (id) => document.getElementById(id),
 );
-let cursors = [""];
+// `wanted` is what the user asked for last, and `shown` what the page in the list answers.
+let wanted = { search: "", cursors: [""] };
+let shown = null;
 let page = { sessions: [], next: null };
 let rows = new Map();
 let hurry;
@@ -27,12 +29,23 @@ function makeRow(name) {
     const others = compared().filter((other) => other !== name);
     location.hash = comparisonLink(box.checked ? [...others, name] : others);
   };
-  const link = h("a", { href: sessionLink(name), title: name });
+  const link = h("a", { href: sessionLink(name) });
+  link.onkeydown = (event) => {
+    if (event.key !== " ") return;
+    event.preventDefault();
+    box.click();
+  };
   return { box, link, item: h("li", h("label", box), link) };
 }
 
+function about({ damaged, optimizer, mode, version }) {
+  return [damaged ? "damaged" : optimizer, mode, `v${count(version)}`].filter(Boolean).join(" · ");
+}
+
 function draw() {
-  const [open, ticked, old] = [parameters().get("session"), compared(), rows];
+  const open = parameters().get("session");
+  const ticked = compared();
+  const old = rows;
   rows = new Map(page.sessions.map(({ name }) => [name, old.get(name) ?? makeRow(name)]));
   for (const [name, { item }] of old) if (!rows.has(name)) item.remove();
   page.sessions.forEach((session, index) => {
@@ -42,38 +55,44 @@ function draw() {
     link.ariaCurrent = session.name === open ? "page" : null;
     fill(
       link,
-      h("bdi.name", session.name),
+      named(session.name),
       age < LIVE_S ? h("span.live", "live") : h("span.age", duration(age)),
-      h(
-        "span.about",
-        [session.damaged ? "damaged" : session.optimizer, session.mode, `v${count(session.version)}`].filter(Boolean).join(" · "),
-      ),
+      h("span.about", about(session)),
     );
     if (list.children[index] !== item) list.insertBefore(item, list.children[index] ?? null);
   });
 }
 
-async function load(onPage) {
-  const query = () => ({ search: search.value.trim(), after: cursors.at(-1), limit: PAGE });
-  const asked = query();
-  const answer = await json("sessions", { query: asked });
-  if (JSON.stringify(asked) !== JSON.stringify(query())) return;
-  page = answer;
-  const [before, shown] = [(cursors.length - 1) * PAGE, page.sessions.length];
+function drawFooter() {
+  const before = (shown.cursors.length - 1) * PAGE;
+  const length = page.sessions.length;
   const paged = before > 0 || page.next !== null;
-  const whole = shown || !asked.search ? plural(shown, "session") : "No name holds that";
-  fill(summary, paged ? `${count(before + 1)}–${count(before + shown)}` : whole);
+  const whole = length || !shown.search ? plural(length, "session") : "No name holds that";
+  fill(summary, paged ? `${count(before + 1)}–${count(before + length)}` : whole);
   previous.hidden = next.hidden = !paged;
   previous.disabled = before === 0;
   next.disabled = page.next === null;
-  draw();
-  if (!asked.search) onPage(paged ? null : page.sessions);
 }
 
-function turnTo(newCursors) {
-  cursors = newCursors;
-  page.next = null;
-  list.scrollTop = 0;
+async function load(onPage) {
+  const asked = wanted;
+  const query = { search: asked.search, after: asked.cursors.at(-1), limit: PAGE };
+  const answer = await request("sessions", { query });
+  if (asked !== wanted) return;
+  if (!answer.sessions.length && asked.cursors.length > 1) {
+    turnTo(asked.cursors.slice(0, -1)); // This page's sessions have been deleted.
+    return;
+  }
+  if (asked !== shown) list.scrollTop = 0;
+  shown = asked;
+  page = answer;
+  draw();
+  drawFooter();
+  if (!asked.search) onPage(next.hidden ? page.sessions : null);
+}
+
+function turnTo(cursors) {
+  wanted = { search: wanted.search, cursors };
   hurry();
 }
 
@@ -90,13 +109,14 @@ export function startList(onPage) {
   let typing;
   hurry = poll(() => load(onPage), 2000);
   search.oninput = () => {
-    cursors = [""];
-    previous.disabled = next.disabled = true; // they belong to the last search
+    if (search.value.trim() === wanted.search) return;
+    wanted = { search: search.value.trim(), cursors: [""] };
+    previous.disabled = next.disabled = true; // They belong to the last search.
     clearTimeout(typing);
     typing = setTimeout(hurry, TYPING_MS);
   };
-  next.onclick = () => page.next !== null && turnTo([...cursors, page.next]);
-  previous.onclick = () => cursors.length > 1 && turnTo(cursors.slice(0, -1));
+  next.onclick = () => turnTo([...shown.cursors, page.next]);
+  previous.onclick = () => turnTo(shown.cursors.slice(0, -1));
   search.closest("aside").onkeydown = moveFocus;
   addEventListener("hashchange", draw);
   addEventListener("keydown", (event) => {

@@ -1,9 +1,10 @@
 // Shows the view that the address names.
 
-import { useKey } from "./api.js";
 import { comparison } from "./comparison.js";
 import { h } from "./dom.js";
 import { plural } from "./format.js";
+import { importCheckpoint } from "./importing.js";
+import { takeKeyFromLink } from "./key.js";
 import { startList } from "./list.js";
 import { compared, parameters } from "./route.js";
 import { session } from "./session.js";
@@ -34,20 +35,13 @@ function home() {
 
 /** The view's kind, the sessions in it, and how to make it. */
 function wanted() {
-  const [name, names] = [parameters().get("session"), compared()];
+  const name = parameters().get("session");
+  const names = compared();
   if (parameters().has("workers")) return ["workers", [], workers];
   if (name) return ["session", [name], (signal) => session(name, signal)];
   if (!names.length) return home();
   const title = `Comparing ${plural(names.length, "session")}`;
   return ["comparison", names, (signal) => comparison(title, h("a", { href: "#" }, "Clear"), names, signal)];
-}
-
-function takeKeyFromLink() {
-  const given = parameters();
-  if (!given.has("key")) return;
-  useKey(given.get("key"));
-  given.delete("key");
-  history.replaceState(null, "", `#${given}`);
 }
 
 function show() {
@@ -67,6 +61,7 @@ function show() {
 
 startTheme(document.getElementById("theme"));
 document.getElementById("skip").onclick = () => main.focus();
+document.getElementById("import").onclick = importCheckpoint;
 addEventListener("hashchange", show);
 show();
 startList((all) => {

@@ -1,16 +1,6 @@
 // Keeps a view fresh, and says so on the page while it cannot.
 
-const failures = new Map();
-
-function report(task, error) {
-  if (error) failures.set(task, error.message);
-  else failures.delete(task);
-  const [message] = failures.values();
-  const banner = document.getElementById("trouble");
-  const text = message ? `Not up to date; trying again. ${message}` : "";
-  if (banner.textContent !== text) banner.textContent = text;
-  banner.hidden = !message;
-}
+import { report } from "./trouble.js";
 
 /** Runs `task` now and after each pause, until `signal`. The function that it returns skips a pause. */
 export function poll(task, pauseMs, signal) {
@@ -29,7 +19,7 @@ export function poll(task, pauseMs, signal) {
         if (!document.hidden) await task();
         report(task);
       } catch (error) {
-        if (!signal?.aborted) report(task, error);
+        if (!signal?.aborted) report(task, error.message);
       }
       if (!hurried) await new Promise((resolve) => setTimeout((wake = resolve), pauseMs));
     }

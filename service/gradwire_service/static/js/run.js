@@ -1,6 +1,6 @@
 // One session's status and history, kept up to date by reading only what is new.
 
-import { json, sessionPath } from "./api.js";
+import { request, sessionPath } from "./api.js";
 
 // Evaluation metrics arrive after their version. So each refresh rereads the newest versions, and now and
 // then one rereads a page of the older ones, in turn.
@@ -12,8 +12,12 @@ const MOST_RECORDS = 60_000;
 
 const mean = (values) => (values.length ? values.reduce((sum, value) => sum + value) / values.length : null);
 
+export const isMetric = (key) => key.startsWith("metric:");
+
 export class Run {
   status = null;
+  /** What `readMore` gave for this status. */
+  more = null;
   missing = false;
   /** Curve's key → {title, x, y}. It is a new Map whenever a record changed. */
   curves = new Map();
@@ -24,14 +28,16 @@ export class Run {
   #swept = -1;
   #changed = false;
 
-  constructor(name, signal) {
+  /** `readMore(status)` reads whatever else a view needs of the session. */
+  constructor(name, signal, readMore = async () => null) {
+    this.readMore = readMore;
     this.name = name;
     this.signal = signal;
   }
 
   async refresh() {
     try {
-      const status = await json(sessionPath(this.name), { signal: this.signal });
+      const status = await request(sessionPath(this.name), { signal: this.signal });
       if (status.id !== this.status?.id || this.#byVersion.size > MOST_RECORDS) this.#forget();
       let after = Math.max(-1, (this.records.at(-1)?.version ?? -1) - OVERLAP);
       do after = await this.#read({ after });
@@ -39,13 +45,20 @@ export class Run {
       if (++this.#refreshes % SWEEP_EVERY === 0) {
         this.#swept = (await this.#read({ after: this.#swept, limit: SWEEP_PAGE })) ?? -1;
       }
-      [this.status, this.missing] = [status, false];
+      this.more = await this.readMore(status);
+      this.status = status;
+      this.missing = false;
     } catch (error) {
       if (error.status !== 404 && error.status !== 422) throw error;
-      [this.status, this.missing] = [null, true];
+      this.status = null;
+      this.missing = true;
       this.#forget();
     }
     if (this.#changed) this.#trace();
+  }
+
+  at(version) {
+    return this.#byVersion.get(version);
   }
 
   latest(key) {
@@ -55,11 +68,12 @@ export class Run {
   #forget() {
     this.#changed ||= this.#byVersion.size > 0;
     this.#byVersion.clear();
-    [this.records, this.#swept] = [[], -1];
+    this.records = [];
+    this.#swept = -1;
   }
 
   async #read(query) {
-    const page = await json(sessionPath(this.name, "/history"), { query, signal: this.signal });
+    const page = await request(sessionPath(this.name, "/history"), { query, signal: this.signal });
     for (const record of page.history) {
       const known = this.#byVersion.get(record.version);
       if (known && JSON.stringify(known) === JSON.stringify(record)) continue;
@@ -90,9 +104,14 @@ export class Run {
   }
 }
 
-/** The curves that any of `runs` has, as key → title: the loss, the other metrics, then the server's own. */
+function rank(key) {
+  if (!isMetric(key)) return 3;
+  if (/^metric:((train|val|valid|validation|eval|test)[_/.-])?loss$/i.test(key)) return 0;
+  return /loss/i.test(key) ? 1 : 2;
+}
+
+/** The curves that any of `runs` has, as key → title: the losses, the other metrics, then the server's own. */
 export function curveTitles(runs) {
-  const rank = (key) => (key === "metric:loss" ? 0 : key.startsWith("metric:") ? 1 : 2);
   const titles = new Map(runs.flatMap((run) => [...run.curves].map(([key, { title }]) => [key, title])));
   return new Map(
     [...titles].sort(([a], [b]) => rank(a) - rank(b) || a.localeCompare(b, "en", { numeric: true })),

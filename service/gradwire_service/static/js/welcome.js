@@ -1,7 +1,8 @@
 // What a server with no sessions shows.
 
-import { hasKey } from "./api.js";
 import { h } from "./dom.js";
+import { importCheckpoint } from "./importing.js";
+import { storedKey } from "./key.js";
 
 function command(text) {
   const block = h("pre", text);
@@ -18,7 +19,7 @@ export function welcome() {
   const curl = (flags, path, body) =>
     [
       `curl ${flags}${root}/v1/sessions/${path}`,
-      hasKey() && '-H "Authorization: Bearer $GRADWIRE_API_KEY"',
+      storedKey() && '-H "Authorization: Bearer $GRADWIRE_API_KEY"',
       `-d '${body}'`,
     ]
       .filter(Boolean)
@@ -34,7 +35,14 @@ export function welcome() {
     h("h1", "No sessions yet"),
     h("p", "A session is a named optimizer that keeps its state on this server. Make one, and take a step:"),
     command(`${create}\n${step}`),
-    h("p", "Or watch several optimizers and a federated run train a small network:"),
-    command(`gradwire demo --url ${root}`),
+    h(
+      "p",
+      "Or watch several optimizers and a federated run train a small network. If you started the server with ",
+      h("code", "make serve"),
+      ", run this in the same folder:",
+    ),
+    command(`PATH="$PATH:.venv-serve/bin" gradwire demo --url ${root}`),
+    storedKey() && h("p", "Both need the key in ", h("code", "GRADWIRE_API_KEY"), "."),
+    h("p", h("button", { onclick: importCheckpoint }, "Import a checkpoint")),
   );
 }

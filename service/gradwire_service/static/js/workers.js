@@ -1,9 +1,10 @@
-// The live workers.
+// The live workers, and the room that is left.
 
-import { json } from "./api.js";
+import { request } from "./api.js";
 import { badge, fill, h, meter, table } from "./dom.js";
 import { bytes, count, number } from "./format.js";
 import { poll } from "./poll.js";
+import { storageStats } from "./storage.js";
 
 const LATE_S = 1.5;
 
@@ -24,12 +25,14 @@ const row = (worker) => [
 export function workers(signal) {
   const body = h("div");
   const refresh = async () => {
-    const alive = (await json("workers", { signal })).workers;
+    const alive = (await request("workers", { signal })).workers;
     const headings = ["Worker", "Device", "Memory", "#Sessions", "#Queue", "#Batch size", "#Heartbeat"];
     const none = h("p.card.hint", "No worker is alive. Start one with ", h("code", "gradwire worker"), ".");
     fill(body, alive.length ? h("section.card.flush", table(headings, alive.map(row))) : none);
   };
+  const room = h("dl.stats");
   poll(refresh, 1000, signal);
+  poll(async () => fill(room, storageStats(await request("storage", { signal }))), 2000, signal);
   const hint = h("p.hint", "Batch size is the mean number of writes in one launch.");
-  return [h("div.heading", h("h1", "Workers"), hint), body];
+  return [h("div.heading", h("h1", "Workers"), hint), body, h("h2", "Storage"), room];
 }

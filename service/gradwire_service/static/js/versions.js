@@ -1,0 +1,77 @@
+// A session's kept versions: as marks on its curves, as a table, and with what can be done to each.
+
+import { now } from "./api.js";
+import { badge, card, h, named, table } from "./dom.js";
+import { bytes, count, duration, number, plural } from "./format.js";
+import { curveTitles, isMetric } from "./run.js";
+
+const MOST_ROWS = 100;
+const NONE = "No version is kept. Press Keep, or give the session a keep setting.";
+
+/** `listing` is the reply of GET /versions. The current version counts only if a label holds it. */
+export class Kept {
+  constructor(listing) {
+    this.labels = Map.groupBy(listing.labels, ({ version }) => version);
+    this.current = listing.version;
+    this.versions = listing.versions.filter((version) => version < this.current || this.labels.has(version));
+    this.bytes = listing.bytes;
+  }
+
+  marks() {
+    return this.versions.map((version) => {
+      const text = this.labels.get(version)?.map(({ label }) => label).join(", ");
+      return { version, kind: text ? "label" : "kept", text };
+    });
+  }
+
+  /** What a click on a curve at `place` offers. */
+  offer(place) {
+    if (!this.versions.length) return h("span.hint", NONE);
+    const distance = (version) => Math.abs(version - place);
+    const version = this.versions.reduce((best, next) => (distance(next) < distance(best) ? next : best));
+    return [h("b", `Kept version ${count(version)}`), this.#badges(version), this.#buttons(version)];
+  }
+
+  card(run) {
+    const [key, title] = [...curveTitles([run])].find(([key]) => isMetric(key)) ?? [];
+    const newestFirst = this.versions.toReversed();
+    const labelledFirst = newestFirst.toSorted((a, b) => this.labels.has(b) - this.labels.has(a));
+    const shown = labelledFirst.slice(0, MOST_ROWS).sort((a, b) => b - a);
+    const rows = shown.map((version) => [
+      [count(version), " ", this.#badges(version)],
+      ...(key ? [number(run.at(version)?.metrics[title])] : []),
+      this.#buttons(version),
+    ]);
+    const more = this.versions.length - shown.length;
+    return card(
+      "Kept versions",
+      rows.length > 0 && table(["Version", ...(key ? [`#${title}`] : []), ""], rows),
+      h(
+        "p.hint",
+        rows.length ? `They add ${bytes(this.bytes)} to the store. Click a curve for the nearest.` : NONE,
+        more > 0 && ` ${plural(more, "older one")} can be reached that way.`,
+      ),
+    );
+  }
+
+  #badges(version) {
+    return h(
+      "span.badges",
+      this.labels.get(version)?.map(({ label, expires }) => {
+        const left = expires !== null && ` · ${duration(expires - now())} left`;
+        return badge([named(label), left], "accent");
+      }),
+    );
+  }
+
+  #buttons(version) {
+    const button = (name, text) =>
+      h("button", { name, value: version, ariaLabel: `${text} version ${version}` }, text.split(" ")[0]);
+    return h(
+      "span.buttons.small",
+      version !== this.current && button("rewind", "Rewind to"),
+      button("fork", "Fork from"),
+      button("download", "Download"),
+    );
+  }
+}
