@@ -128,7 +128,7 @@ export class Chart {
     const axis = { font, stroke: () => style.color, grid, ticks: { show: false }, gap: 6 };
     const options = {
       ...this.#size(),
-      padding: [8, 20, 0, 0],
+      padding: [16, 20, 0, 0],
       legend: { show: false },
       cursor: { y: false, drag: { setScale: false }, points: { size: 7 } },
       scales: {
@@ -187,7 +187,7 @@ export class Chart {
     if (idx == null) return;
     const rows = this.#lines.map((line, index) => {
       const value = this.#values[index + 1][idx];
-      return value != null && h("div", sample(line), named(line.name), h("b", number(value, 6)));
+      return value != null && h("div", sample(line), h("span.tail", h("bdi", line.name)), h("b", number(value, 6)));
     });
     const notes = marksNear(this.#plot, this.#marks, left)
       .slice(-MOST_NOTES)

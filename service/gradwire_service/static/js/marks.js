@@ -17,7 +17,7 @@ export function drawMarks(plot, marks, fontFamily) {
   ctx.save();
   ctx.font = `${11 * ratio}px ${fontFamily}`;
   ctx.textAlign = "left";
-  ctx.textBaseline = "top";
+  ctx.textBaseline = "bottom";
   ctx.lineWidth = ratio;
   for (const { version, kind, text } of marks) {
     const x = Math.round(plot.valToPos(version, "x", true));
@@ -40,7 +40,7 @@ export function drawMarks(plot, marks, fontFamily) {
     const { width } = ctx.measureText(shortened(text));
     const start = x + width + 4 * ratio > ctx.canvas.width ? x - width - 4 * ratio : x + 4 * ratio;
     if (start < textEnd) continue;
-    ctx.fillText(shortened(text), start, bbox.top);
+    ctx.fillText(shortened(text), start, bbox.top - ratio);
     textEnd = start + width + 4 * ratio;
   }
   ctx.restore();

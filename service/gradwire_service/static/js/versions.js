@@ -48,8 +48,8 @@ export class Kept {
       rows.length > 0 && table(["Version", ...(key ? [`#${title}`] : []), ""], rows),
       h(
         "p.hint",
-        rows.length ? `They add ${bytes(this.bytes)} to the store. Click a curve for the nearest.` : NONE,
-        more > 0 && ` ${plural(more, "older one")} can be reached that way.`,
+        rows.length ? `They cost ${bytes(this.bytes)} of storage. A click on a curve picks the nearest.` : NONE,
+        more > 0 && ` That also reaches the ${plural(more, "other")}.`,
       ),
     );
   }
