@@ -25,6 +25,7 @@ _BODIES: dict[str, dict[str, Any]] = {
     "set_parameters": {"parameters": {"w": [1, 2]}},
     "read": {"names": ["w"]},
     "contribute": {"client": "site-a", "base_version": 0, "deltas": {"w": [0.1, -0.1]}, "weight": 100},
+    "report_evaluation": {"client": "site-a", "version": 0, "metrics": {"accuracy": 0.9}, "weight": 100},
     "steer_round": {"action": "abandon"},
     "create_token": {"client": "site-a", "expires_in_s": 600},
     "keep_version": {"extra": {"accuracy": 0.9}},
@@ -33,7 +34,8 @@ _BODIES: dict[str, dict[str, Any]] = {
 
 DESCRIPTION = (
     f"The examples work from top to bottom, on a session called `{_SESSION}` that the first one creates. "
-    "It is federated only so that it can take contributions too; for plain steps, leave `federation` out."
+    "It is federated only so that it can take contributions too; for plain steps, leave `federation` out. "
+    "The routes under `/secure` have no examples: their messages need keys, which the SDK's `rounds()` makes."
 )
 
 

@@ -1,9 +1,13 @@
+import os
+import sys
+
 import numpy as np
 import pytest
 
 import gradwire
 from gradwire.cli import demo
 from gradwire.cli.spirals import Spirals, first_model
+from tests.support.processes import Server
 
 
 def test_the_gradient_matches_finite_differences():
@@ -16,6 +20,7 @@ def test_the_gradient_matches_finite_differences():
 
 
 def test_it_learns_beside_what_is_there(run, monkeypatch):
+    pytest.importorskip("dp_accounting")
     with gradwire.local(device="numpy", durability="memory") as client:
         mine = client.create("demo-1-adam", optimizer={"name": "sgd"}, parameters={"w": [1]})
         before = mine.status()
@@ -26,8 +31,16 @@ def test_it_learns_beside_what_is_there(run, monkeypatch):
         histories = {
             s["name"]: client.session(s["name"]).history() for s in client.sessions(search="demo-2-")
         }
-        assert len(histories) == 7
+        assert len(histories) == 10
+        # How many phones make each of its deadlines depends on the machine's load.
+        assert len(histories.pop("demo-2-private")) == 21
+        assert client.session("demo-2-private").status()["privacy"]["budget_spent"]
         assert all(history[-1]["metrics"]["accuracy"] > 0.9 for history in histories.values())
+        assert client.session("demo-2-secure").status()["round"]["secure"]
+        losses = [record["metrics"].get("loss") for record in histories["demo-2-rewound"]]
+        assert losses[165] > 10 * losses[120] and losses[-1] < losses[120]
+        assert histories["demo-2-rewound"][166]["rewound_to"] == 120
+        assert histories["demo-2-federated"][5]["evaluation_count"] >= 4
         rounds = [set(record["participants"]) for record in histories["demo-2-federated"][1:]]
         assert len(rounds) == 20
         assert rounds[1] == rounds[2] == {"north", "south", "east", "west"}
@@ -37,6 +50,17 @@ def test_it_learns_beside_what_is_there(run, monkeypatch):
         assert "demo-3-adam" in run("demo", "--seconds", 0, "--url", client.url).out
         assert client.session("demo-2-adam").history() == histories["demo-2-adam"]
         assert mine.status() == before
+
+
+def test_a_server_with_no_accountant_gets_the_rest(run, monkeypatch, tmp_path):
+    (tmp_path / "dp_accounting.py").write_text("raise ImportError")
+    path = os.pathsep.join([str(tmp_path), *sys.path])
+    monkeypatch.setattr(demo, "_STEPS", 2)
+    monkeypatch.setattr(demo, "_ROUNDS", 1)
+    with Server(tmp_path, "--device", "numpy", env={"PYTHONPATH": path}) as server:
+        shown = run("demo", "--seconds", 0, "--url", server.url)
+    assert "leaving out demo-1-private" in shown.err
+    assert "demo-1-secure" in shown.out.partition("SESSION")[2]
 
 
 def test_a_deleted_session_does_not_end_the_others(run, client, monkeypatch):
@@ -51,6 +75,7 @@ def test_a_deleted_session_does_not_end_the_others(run, client, monkeypatch):
     monkeypatch.setattr(demo, "_RACE", {name: demo._RACE[name] for name in ("lion", "sgd")})
     monkeypatch.setattr(demo, "_STEPS", 5)
     monkeypatch.setattr(demo, "_ROUNDS", 1)
-    *_, heading, sgd, _ = run("demo", "--seconds", 0).out.splitlines()
-    assert heading.startswith("SESSION")
+    table = run("demo", "--seconds", 0).out.partition("SESSION")[2]
+    assert "lion" not in table
+    sgd = table.splitlines()[-1]
     assert client.session(sgd.split()[0]).status()["step"] == 5

@@ -12,11 +12,12 @@ def stat(page, label):
     return page.locator(".stat", has=page.get_by_text(label, exact=True)).locator("dd")
 
 
-def pointed_at(page, title, share):
-    """The tooltip at this share of a chart's width."""
-    area = chart(page, title).locator(".u-over")
+def pointed_at(page, title, share, within=None):
+    """The tooltip at this share of the width of the first chart with that title."""
+    figure = chart(page, title) if within is None else within.locator(chart(page, title))
+    area = figure.first.locator(".u-over")
     area.hover(position={"x": 1 + (area.bounding_box()["width"] - 2) * share, "y": 100})
-    return chart(page, title).locator(".tip")
+    return figure.first.locator(".tip")
 
 
 def fill_dialog(page, verb, **fields):

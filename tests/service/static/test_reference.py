@@ -33,8 +33,10 @@ def test_the_examples_work_from_top_to_bottom(page, server, http, client):
     blocks = page.locator(".opblock")
     expect(blocks).to_have_count(len(OPERATIONS))
     for block in blocks.evaluate_all("(blocks) => blocks.map(({ id }) => id)"):
-        reply = send_example(http, *OPERATIONS[block.removeprefix("operations-default-")])
-        assert reply is None or reply.is_success, (block, reply.text)
+        method, path, operation = OPERATIONS[block.removeprefix("operations-default-")]
+        if "/secure" not in path:  # A fixed text cannot be a message of that protocol.
+            reply = send_example(http, method, path, operation)
+            assert reply is None or reply.is_success, (block, reply.text)
     client.session("api-example-fork").delete()
 
 

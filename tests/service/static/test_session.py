@@ -238,5 +238,6 @@ def test_a_checkpoint_is_imported(page, visit, make, client, name, tmp_path):
     fill_dialog(page, "Import", Name=f"{name}/copy")
     expect(page.get_by_role("heading", level=1)).to_have_text(f"{name}/copy")
     expect(stat(page, "Version")).to_have_text("3")
+    expect(page.locator(".origin")).to_have_text("Imported from a checkpoint at version 3, after 3 steps.")
     expect(page.get_by_text("Curves begin with the next step")).to_be_visible()
     assert client.session(f"{name}/copy").step({"w": [2, 2]})["w"].tolist() == [-3, -2]

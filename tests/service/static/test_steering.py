@@ -55,6 +55,7 @@ def test_the_rate_changes_while_a_torch_script_runs(page, visit, server, name):
         expect(stat(page, "Learning rate")).to_have_text("0.125from a script · scaled by 0.25")
         assert [step(), step()] == [0.125, 0.0625]
         expect(chart(page, "Learning rate").locator(".latest")).to_have_text("0.0625")
+        expect(pointed_at(page, "Learning rate", 1 / 3)).to_contain_text("2: lr_scale: 1 → 0.25")
 
 
 def test_the_rate_of_groups_that_have_their_own(page, visit, make):
@@ -64,6 +65,18 @@ def test_the_rate_of_groups_that_have_their_own(page, visit, make):
     expect(stat(page, "Learning rate")).to_have_text("2other groups: 4")
     change_rate(page, Learning_rate="0.5")
     assert dict(session.step({"a": -1, "b": -1})) == {"a": 0.5, "b": 1}
+
+
+def test_the_rate_under_a_schedule(page, visit, make):
+    session = make(schedule={"name": "exponential", "rate": 0.5, "every": 1})
+    session.step({"w": [0, 0]})
+    visit(session=session.name)
+    expect(stat(page, "Learning rate")).to_have_text("0.25on a schedule")
+    page.get_by_role("button", name="Change rate").click()
+    session.step({"w": [0, 0]})  # The schedule moves on while the dialog is open.
+    expect(fill_dialog(page, "Apply", Learning_rate="2")).to_have_count(0)
+    assert session.step({"w": [1, 1]})["w"].tolist() == [-1, 0]
+    assert session.step({"w": [1, 1]})["w"].tolist() == [-2, -1]
 
 
 def test_a_rate_of_zero_offers_the_multiplier(page, visit, make):
@@ -116,7 +129,11 @@ def test_kept_versions_are_marked_and_a_click_on_the_curve_rewinds_or_forks(page
     page.get_by_role("button", name="Fork from version 2").click()
     fill_dialog(page, "Fork", Rate_multiplier="4")
     expect(page.get_by_role("heading", level=1)).to_have_text(f"{session.name}-v2")
+    expect(page.locator(".origin")).to_have_text(f"Forked from {session.name} at version 2, after 2 steps.")
     assert client.session(f"{session.name}-v2").step({"w": [1, 1]})["w"].tolist() == [-3, -2]
+    page.locator(".origin").get_by_role("link").click()
+    expect(page.get_by_role("row", name=f"2 owner Forked as {session.name}-v2")).to_be_visible()
+    expect(page.get_by_role("row", name="11 owner Rewound to version 4")).to_be_visible()
 
 
 def test_a_refused_rewind_leaves_no_label(page, visit, make):

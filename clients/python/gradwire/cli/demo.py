@@ -2,25 +2,24 @@
 
 import asyncio
 import itertools
+import math
 import time
-from collections.abc import Awaitable, Mapping
+from collections.abc import Awaitable
 from contextlib import suppress
 from typing import Any, TypeVar
 from urllib.parse import urlencode
 
 import numpy as np
 
-from gradwire.cli import output
+from gradwire.cli import demo_studies, output
 from gradwire.cli.spirals import Spirals, first_model
 from gradwire.client import AsyncClient, AsyncSession
-from gradwire.dtypes import Tensor
-from gradwire.errors import NotFound
+from gradwire.errors import Invalid, NotFound
 
 T = TypeVar("T")
 
 _STEPS = 300
 _ROUNDS = 20
-_LOCAL_STEPS = 20
 _RACE: dict[str, dict[str, Any]] = {
     "adagrad": {"optimizer": {"name": "adagrad", "lr": 0.1}},
     "adam": {"optimizer": {"name": "adam", "lr": 0.06}, "schedule": {"name": "cosine", "steps": 400}},
@@ -29,39 +28,64 @@ _RACE: dict[str, dict[str, Any]] = {
     "rmsprop": {"optimizer": {"name": "rmsprop", "lr": 0.004}},
     "sgd": {"optimizer": {"name": "sgd", "lr": 0.2}},
 }
-# Each client's training time, as a share of a round.
-_STRAGGLER = "straggler"
-_CLIENTS = {"east": 0.1, "north": 0.2, "south": 0.35, "west": 0.5, _STRAGGLER: 0.85}
+_REWOUND = "rewound"
+_SIGHTS = {
+    _REWOUND: "A bad rate, and a rewind",
+    "federated": "Rounds with a straggler",
+    "private": "A privacy budget",
+    "secure": "Secure aggregation",
+}
 
 
 async def run(url: str | None, seconds: float) -> None:
     rng = np.random.default_rng(0)
     model = first_model(rng)
     data = Spirals.draw(600, rng)
-    round_s = max(seconds / _ROUNDS, 0.05)
-    federation = {"cohort": list(_CLIENTS), "min_clients": len(_CLIENTS) - 1, "deadline_s": round_s}
+    studies = demo_studies.plan(_ROUNDS, max(seconds / _ROUNDS, 0.05), rng)
+    # The racers are made last, since the dashboard's first page shows the newest sessions.
+    settings = {
+        _REWOUND: {"optimizer": {"name": "adam", "lr": 0.03}, "keep": {"every": 50}},
+        **{name: {"federation": study.federation, "keep": {"every": 5}} for name, study in studies.items()},
+        **_RACE,
+    }
     async with AsyncClient(url) as client:
         prefix = await _unused_prefix(client)
-        *racers, shared = sessions = [
-            await client.create(prefix + name, parameters=model, **settings)
-            for name, settings in {**_RACE, "federated": {"federation": federation}}.items()
-        ]
-        print(f"Watch the optimizers at  {client.url}/")
-        print(f"and the federated run at {client.url}/#{urlencode({'session': shared.name})}", flush=True)
-        shards = [Spirals.draw(int(rng.integers(100, 300)), rng, rng.dirichlet([3, 3, 3])) for _ in _CLIENTS]
+        sessions = {}
+        for name, own in settings.items():
+            try:
+                sessions[name] = await client.create(prefix + name, parameters=model, **own)
+            except Invalid as error:  # A budget needs the accountant, which a server may lack.
+                output.note(f"leaving out {prefix}{name}: {error.detail}")
+        _print_links(client.url, sessions)
         jobs = [
-            *(_race(session, data, seconds) for session in racers),
-            *(_take_part(shared, name, shard, round_s) for name, shard in zip(_CLIENTS, shards, strict=True)),
-            _evaluate(shared, data),
+            *(_race(sessions[name], data, seconds) for name in _RACE),
+            _spoil_and_rewind(sessions[_REWOUND], data, seconds),
+            *(study.run(sessions[name], data) for name, study in studies.items() if name in sessions),
         ]
-        await asyncio.gather(*map(_unless_deleted, jobs))
-        models = {session.name: await _unless_deleted(session.parameters()) for session in sessions}
-    results = {name: data.evaluate(last)[0] for name, last in models.items() if last}
+        await _with_progress(asyncio.gather(*map(_unless_deleted, jobs)), seconds)
+        models = {each.name: await _unless_deleted(each.parameters()) for each in sessions.values()}
+    results = {name: data.evaluate(last)[0] for name, last in sorted(models.items()) if last}
     print()
     output.table(
         ["SESSION", "LOSS", "ACCURACY"],
         ([name, f"{last['loss']:.4f}", f"{last['accuracy']:.3f}"] for name, last in results.items()),
     )
+
+
+def _print_links(url: str, sessions: dict[str, AsyncSession]) -> None:
+    print(f"{'Six optimizers':<26}{url}/")
+    for name, sight in _SIGHTS.items():
+        if name in sessions:
+            print(f"{sight:<26}{url}/#{urlencode({'session': sessions[name].name})}", flush=True)
+
+
+async def _with_progress(work: asyncio.Future[Any], seconds: float) -> None:
+    total = math.ceil(seconds)
+    with output.counting("second") as progress:
+        for second in range(total):
+            progress(second, total)
+            await asyncio.wait([work], timeout=1)
+        await work
 
 
 async def _unless_deleted(job: Awaitable[T]) -> T | None:
@@ -78,38 +102,21 @@ async def _unused_prefix(client: AsyncClient) -> str:
     return next(prefix for prefix in prefixes if not any(name.startswith(prefix) for name in taken))
 
 
-async def _race(session: AsyncSession, data: Spirals, seconds: float) -> None:
+async def _race(session: AsyncSession, data: Spirals, seconds: float, share: float = 1) -> None:
+    """Takes this share of the demo's steps, in as much of its time."""
     model = await session.parameters()
     start = time.monotonic()
-    for step in range(1, _STEPS + 1):
+    for step in range(1, round(share * _STEPS) + 1):
         metrics, gradients = data.evaluate(model)
         model = await session.step(gradients, metrics=metrics)
         await asyncio.sleep(start + seconds * step / _STEPS - time.monotonic())
 
 
-async def _take_part(session: AsyncSession, name: str, shard: Spirals, round_s: float) -> None:
-    async for turn in session.rounds(name, until_version=_ROUNDS):
-        if name == _STRAGGLER and turn.version % 3:
-            # It is slow at best, and misses two rounds in three. The deadline closes those.
-            await session.parameters(after=turn.version)
-        else:
-            trained = _train(turn.parameters, shard)
-            await asyncio.sleep(_CLIENTS[name] * round_s)
-            await turn.submit(trained, weight=len(shard.labels))
-
-
-def _train(model: Mapping[str, Tensor], shard: Spirals) -> Mapping[str, Tensor]:
-    for _ in range(_LOCAL_STEPS):
-        gradients = shard.evaluate(model)[1]
-        model = {name: tensor - 0.5 * gradients[name] for name, tensor in model.items()}
-    return model
-
-
-async def _evaluate(session: AsyncSession, data: Spirals) -> None:
-    version = -1
-    with output.counting("round") as progress:
-        while version < _ROUNDS:
-            model = await session.parameters(after=version)
-            version = model.version
-            await session.report(data.evaluate(model)[0], version=version)
-            progress(version, _ROUNDS)
+async def _spoil_and_rewind(session: AsyncSession, data: Spirals, seconds: float) -> None:
+    await _race(session, data, seconds, 0.4)
+    await session.keep("good")
+    await session.configure(lr_scale=1000)
+    await _race(session, data, seconds, 0.15)
+    await session.rewind("good")
+    await session.configure(lr_scale=1)
+    await _race(session, data, seconds, 0.45)

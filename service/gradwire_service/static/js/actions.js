@@ -7,12 +7,13 @@ import { h, named } from "./dom.js";
 import { count, plural } from "./format.js";
 import { makeSession } from "./naming.js";
 import { hasRate, rateEntry, scaleEntry } from "./rate.js";
+import { readStatus } from "./run.js";
 
 const UNDO_S = 24 * 3600;
 
-/** The status as it is now, if it is still that session's. */
+/** The status as it is now, if it is still that session's. The server's own refusal is worded for programs. */
 async function latest({ name, id }) {
-  const status = await request(sessionPath(name));
+  const status = await readStatus(name);
   if (status.id !== id) throw new Error("Another session has taken this name, so nothing was done.");
   return status;
 }
@@ -35,7 +36,7 @@ export function changeRate({ status, signal }) {
     signal,
     async act(typed) {
       const body = { lr_scale: scaleFor(typed, await latest(status)) };
-      await request(sessionPath(status.name), { method: "PATCH", body });
+      await request(sessionPath(status.name), { method: "PATCH", query: { session_id: status.id }, body });
     },
   });
 }
@@ -71,8 +72,9 @@ export function fork({ status, signal, version }) {
     async act(typed, rate = field.value) {
       const source = await latest(status);
       const changes = rate === field.value ? {} : { lr_scale: scaleFor(rate, source) };
+      const query = { session_id: status.id };
       await makeSession(typed, (name) =>
-        request(sessionPath(status.name, "/fork"), { method: "POST", body: { name, version, ...changes } }),
+        request(sessionPath(status.name, "/fork"), { method: "POST", query, body: { name, version, ...changes } }),
       );
     },
   });
@@ -105,10 +107,33 @@ export function rewind({ status, signal, version }) {
   });
 }
 
+function endRound({ status, signal }, action, verb, text) {
+  const { number } = status.round;
+  return ask({
+    title: `${verb} round ${count(number)}?`,
+    text,
+    verb,
+    danger: true,
+    signal,
+    async act() {
+      if ((await latest(status)).round?.number !== number) throw new Error("That round has ended already.");
+      const body = { action, base_version: status.version };
+      await request(sessionPath(status.name, "/round"), { method: "POST", body });
+    },
+  });
+}
+
+export const closeRound = (target) =>
+  endRound(target, "close", "Close", "Those who are in make the next version, even if they are below min_clients.");
+
+export const abandonRound = (target) =>
+  endRound(target, "abandon", "Abandon", "Its contributions are dropped, and the model stays as it is.");
+
 export async function download({ status, version }) {
   await latest(status);
+  const query = { version, session_id: status.id };
   // A plain link could not carry the key.
-  const file = await request(sessionPath(status.name, "/checkpoint"), { query: { version }, file: true });
+  const file = await request(sessionPath(status.name, "/checkpoint"), { query, file: true });
   const href = URL.createObjectURL(file);
   const suffix = version === undefined ? "" : `-v${version}`;
   h("a", { href, download: `${status.name}${suffix}.safetensors` }).click();

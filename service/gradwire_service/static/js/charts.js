@@ -34,15 +34,19 @@ export class Charts {
   #charts = new Map();
   #shown = [[], {}];
   #limit = METRICS_AT_A_TIME;
-  #filter = filterField("Filter metrics", () => this.show(...this.#shown));
+  #filter;
+  #legend;
   #together = h("input", { type: "checkbox", onchange: () => this.show(...this.#shown) });
-  #tools = h("div.tools", { hidden: true }, this.#filter, h("label", this.#together, "On one chart"));
+  #tools = h("div.tools", { hidden: true }, h("label", this.#together, "On one chart"));
   #grid = h("div.charts");
   #empty = h("p.card.hint", { hidden: true });
   #more = h("button", { hidden: true });
   element = h("div.stack", this.#tools, this.#empty, this.#grid, this.#more);
 
-  constructor(signal) {
+  constructor(signal, { label = "Filter metrics", legend = false } = {}) {
+    this.#legend = legend;
+    this.#filter = filterField(label, () => this.show(...this.#shown));
+    this.#tools.prepend(this.#filter);
     this.#more.onclick = () => {
       this.#limit += METRICS_AT_A_TIME;
       this.show(...this.#shown);
@@ -51,7 +55,7 @@ export class Charts {
     signal.addEventListener("abort", () => this.#charts.forEach((chart) => chart.destroy()));
   }
 
-  /** `annotations` are as for a Chart. */
+  /** A run needs only a `name` and `curves`. `annotations` are as for a Chart. */
   show(runs, annotations = {}) {
     this.#shown = [runs, annotations];
     const wanted = this.#wanted(runs);
@@ -78,7 +82,7 @@ export class Charts {
     this.#more.textContent = `Show more metrics (${count(found.length - metrics.length)} left)`;
     this.#empty.hidden = all.length ? found.length > 0 : titles.length > 0;
     this.#empty.textContent = all.length ? "No metric's name holds that." : nothingYet(runs);
-    const alone = ([key, title]) => ({ key, title, lines: linesOf(runs, key) });
+    const alone = ([key, title]) => ({ key, title, lines: linesOf(runs, key), legend: this.#legend });
     return [
       ...(this.#together.checked && metrics.length > 1 ? [together(runs, metrics)] : metrics.map(alone)),
       ...titles.filter(([key]) => !isMetric(key)).map(alone),

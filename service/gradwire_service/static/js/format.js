@@ -1,4 +1,6 @@
-// Numbers as people read them.
+// Numbers and names as people read them.
+
+export const byName = new Intl.Collator("en", { numeric: true }).compare;
 
 export const count = (value) => value.toLocaleString("en-US");
 

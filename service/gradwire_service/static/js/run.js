@@ -1,6 +1,7 @@
 // One session's status and history, kept up to date by reading only what is new.
 
 import { request, sessionPath } from "./api.js";
+import { byName } from "./format.js";
 
 // Evaluation metrics arrive after their version. So each refresh rereads the newest versions, and now and
 // then one rereads a page of the older ones, in turn.
@@ -12,24 +13,41 @@ const MOST_RECORDS = 60_000;
 
 const mean = (values) => (values.length ? values.reduce((sum, value) => sum + value) / values.length : null);
 
-export const isMetric = (key) => key.startsWith("metric:");
+// A kind of curve is [key, title].
+export const metricCurve = (name) => [`metric:${name}`, name];
+export const evaluationCurve = (name) => [`evaluation:${name}`, `${name} (evaluation)`];
+export const isMetric = (key) => key.includes(":");
+
+export function addPoint(curves, [key, title], x, y) {
+  if (typeof y !== "number") return;
+  if (!curves.has(key)) curves.set(key, { title, x: [], y: [] });
+  const curve = curves.get(key);
+  // A client may be in one buffer twice, and a chart has one value for a version.
+  const place = curve.x.at(-1) === x ? curve.x.length - 1 : curve.x.length;
+  curve.x[place] = x;
+  curve.y[place] = y;
+}
+
+/** Without `until_version`, asking could make the session draw a cohort. */
+export const readStatus = (name, signal) => request(sessionPath(name), { query: { until_version: 0 }, signal });
 
 export class Run {
   status = null;
-  /** What `readMore` gave for this status. */
-  more = null;
   missing = false;
   /** Curve's key → {title, x, y}. It is a new Map whenever a record changed. */
   curves = new Map();
   /** Oldest first. */
   records = [];
+  /** The oldest version whose record has changed since `readMore` last succeeded. */
+  changedFrom = Infinity;
   #byVersion = new Map();
+  #id = null;
   #refreshes = 0;
   #swept = -1;
   #changed = false;
 
   /** `readMore(status)` reads whatever else a view needs of the session. */
-  constructor(name, signal, readMore = async () => null) {
+  constructor(name, signal, readMore = async () => {}) {
     this.readMore = readMore;
     this.name = name;
     this.signal = signal;
@@ -37,15 +55,18 @@ export class Run {
 
   async refresh() {
     try {
-      const status = await request(sessionPath(this.name), { signal: this.signal });
-      if (status.id !== this.status?.id || this.#byVersion.size > MOST_RECORDS) this.#forget();
+      const status = await readStatus(this.name, this.signal);
+      if (status.id !== this.#id || this.#byVersion.size > MOST_RECORDS) this.#forget();
+      this.#id = status.id;
       let after = Math.max(-1, (this.records.at(-1)?.version ?? -1) - OVERLAP);
       do after = await this.#read({ after });
       while (after !== null);
       if (++this.#refreshes % SWEEP_EVERY === 0) {
         this.#swept = (await this.#read({ after: this.#swept, limit: SWEEP_PAGE })) ?? -1;
       }
-      this.more = await this.readMore(status);
+      if (this.#changed) this.#trace();
+      await this.readMore(status);
+      this.changedFrom = Infinity;
       this.status = status;
       this.missing = false;
     } catch (error) {
@@ -54,11 +75,6 @@ export class Run {
       this.missing = true;
       this.#forget();
     }
-    if (this.#changed) this.#trace();
-  }
-
-  at(version) {
-    return this.#byVersion.get(version);
   }
 
   latest(key) {
@@ -66,9 +82,9 @@ export class Run {
   }
 
   #forget() {
-    this.#changed ||= this.#byVersion.size > 0;
     this.#byVersion.clear();
     this.records = [];
+    this.curves = new Map();
     this.#swept = -1;
   }
 
@@ -79,6 +95,7 @@ export class Run {
       if (known && JSON.stringify(known) === JSON.stringify(record)) continue;
       this.#byVersion.set(record.version, record);
       this.#changed = true;
+      this.changedFrom = Math.min(this.changedFrom, record.version);
     }
     return page.next;
   }
@@ -87,18 +104,15 @@ export class Run {
     this.records = [...this.#byVersion.values()].sort((a, b) => a.version - b.version);
     this.curves = new Map();
     this.#changed = false;
-    const add = (key, title, x, y) => {
-      if (typeof y !== "number") return;
-      if (!this.curves.has(key)) this.curves.set(key, { title, x: [], y: [] });
-      this.curves.get(key).x.push(x);
-      this.curves.get(key).y.push(y);
-    };
     for (const record of this.records) {
-      const { version } = record;
-      for (const [name, value] of Object.entries(record.metrics)) add(`metric:${name}`, name, version, value);
-      add("gradient_norm", "Gradient norm", version, record.gradient_norm);
-      add("lr", "Learning rate", version, record.lr);
-      add("staleness", "Mean staleness", version, mean([record.staleness ?? []].flat()));
+      const add = (curve, value) => addPoint(this.curves, curve, record.version, value);
+      for (const name in record.metrics) add(metricCurve(name), record.metrics[name]);
+      for (const name in record.evaluation) add(evaluationCurve(name), record.evaluation[name]);
+      add(["gradient_norm", "Gradient norm"], record.gradient_norm);
+      add(["lr", "Learning rate"], record.lr);
+      add(["participants", "Participants"], record.round && record.participant_count);
+      add(["clip_norm", "Clip norm"], record.clip_norm);
+      add(["staleness", "Mean staleness"], mean([record.staleness ?? []].flat()));
     }
     if (!this.curves.get("staleness")?.y.some(Boolean)) this.curves.delete("staleness");
   }
@@ -106,14 +120,12 @@ export class Run {
 
 function rank(key) {
   if (!isMetric(key)) return 3;
-  if (/^metric:((train|val|valid|validation|eval|test)[_/.-])?loss$/i.test(key)) return 0;
+  if (/:((train|val|valid|validation|eval|test)[_/.-])?loss$/i.test(key)) return 0;
   return /loss/i.test(key) ? 1 : 2;
 }
 
 /** The curves that any of `runs` has, as key → title: the losses, the other metrics, then the server's own. */
 export function curveTitles(runs) {
   const titles = new Map(runs.flatMap((run) => [...run.curves].map(([key, { title }]) => [key, title])));
-  return new Map(
-    [...titles].sort(([a], [b]) => rank(a) - rank(b) || a.localeCompare(b, "en", { numeric: true })),
-  );
+  return new Map([...titles].sort(([keyA, a], [keyB, b]) => rank(keyA) - rank(keyB) || byName(a, b)));
 }

@@ -1,17 +1,20 @@
 // One session.
 
 import * as actions from "./actions.js";
-import { now, request, sessionPath } from "./api.js";
+import { now } from "./api.js";
 import { Charts } from "./charts.js";
 import { settingsCard, Tensors } from "./details.js";
 import { badge, fill, h, named, stat } from "./dom.js";
-import { federationCards } from "./federation.js";
+import { Events, origin } from "./events.js";
+import { Clients } from "./federated/clients.js";
+import { privacyCard } from "./federated/privacy.js";
+import { roundCard } from "./federated/round.js";
 import { bytes, count, duration, plural } from "./format.js";
 import { refreshList } from "./list.js";
 import { poll } from "./poll.js";
 import { hasRate, rateStat } from "./rate.js";
 import { Run } from "./run.js";
-import { Kept } from "./versions.js";
+import { Sources } from "./sources.js";
 
 function stats({ status, records }) {
   const last = records.at(-1);
@@ -23,7 +26,12 @@ function stats({ status, records }) {
   ];
 }
 
-const badgesOf = ({ optimizer, mode }) => [badge(optimizer, "accent"), mode && badge(`federated: ${mode}`)];
+const badgesOf = ({ optimizer, mode, round, privacy }) => [
+  badge(optimizer, "accent"),
+  mode && badge(`federated: ${mode}`),
+  privacy && badge("private"),
+  round?.secure && badge("secure"),
+];
 
 /** A button's `name` is its action, and its `value` the kept version that it acts on, if any. */
 const buttonsOf = (status) => [
@@ -34,26 +42,37 @@ const buttonsOf = (status) => [
   h("button.danger", { name: "remove" }, "Delete"),
 ];
 
-const rewindMarks = (records) =>
-  records
-    .filter((record) => record.rewound_to !== undefined)
-    .map(({ version, rewound_to }) => ({ version, kind: "event", text: `Rewound to version ${count(rewound_to)}` }));
-
 export function session(name, signal) {
-  const readMore = async () => ({ kept: new Kept(await request(sessionPath(name, "/versions"), { signal })) });
-  const run = new Run(name, signal, readMore);
+  let sources = null;
+  const run = new Run(name, signal, (status) => {
+    if (sources?.id !== status.id) sources = new Sources(status, signal);
+    return sources.refresh(status, run);
+  });
   const charts = new Charts(signal);
+  const clients = new Clients(signal);
+  const events = new Events();
   const tensors = new Tensors();
   const badges = h("span.badges");
   const buttons = h("div.buttons");
   const problem = h("p.problem", { role: "alert" });
   const missing = h("p.card.hint", { hidden: true }, "There is no session of this name now.");
   const numbers = h("dl.stats");
-  const federation = h("div.pair");
+  const source = h("p.hint.origin");
+  const rounds = h("div.pair");
+  const federation = h("div.stack", rounds, clients.element);
   const versions = h("div");
   const settings = h("div");
-  const details = h("div.pair", settings, tensors.element);
-  const body = h("div.stack", { hidden: true }, numbers, federation, charts.element, versions, details);
+  const body = h(
+    "div.stack",
+    { hidden: true },
+    source,
+    numbers,
+    federation,
+    charts.element,
+    clients.curves,
+    h("div.pair", versions, events.element),
+    h("div.pair", settings, tensors.element),
+  );
   const busy = new Set();
 
   async function onclick({ target }) {
@@ -75,6 +94,15 @@ export function session(name, signal) {
     refreshList();
   }
 
+  function showFederation(status, marks) {
+    federation.hidden = clients.curves.hidden = !status.mode;
+    if (!status.mode) return;
+    const { roster, reports } = sources;
+    const known = roster.clients(status);
+    fill(rounds, status.round && roundCard(status, known), status.privacy && privacyCard(status.privacy));
+    clients.show(known, { status, roster, reports, marks });
+  }
+
   async function refresh() {
     await run.refresh();
     signal.throwIfAborted();
@@ -84,13 +112,16 @@ export function session(name, signal) {
     fill(badges, status && badgesOf(status));
     fill(buttons, status && buttonsOf(status));
     if (!status) return;
-    const { kept } = run.more;
+    const { kept, trail } = sources;
+    const marks = [...kept.marks(), ...trail.marks()];
+    fill(source, origin(trail));
     fill(numbers, stats(run));
-    fill(federation, status.mode && federationCards(run));
+    showFederation(status, marks);
+    charts.show([run], { marks, offer: (place) => kept.offer(place) });
     fill(versions, kept.card(run));
+    events.show(trail);
     fill(settings, settingsCard(status));
     tensors.show(status);
-    charts.show([run], { marks: [...kept.marks(), ...rewindMarks(run.records)], offer: (at) => kept.offer(at) });
   }
 
   const heading = h("div.heading", h("h1", named(name)), badges, buttons);

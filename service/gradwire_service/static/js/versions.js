@@ -34,12 +34,13 @@ export class Kept {
 
   card(run) {
     const [key, title] = [...curveTitles([run])].find(([key]) => isMetric(key)) ?? [];
+    const curve = run.curves.get(key);
     const newestFirst = this.versions.toReversed();
     const labelledFirst = newestFirst.toSorted((a, b) => this.labels.has(b) - this.labels.has(a));
     const shown = labelledFirst.slice(0, MOST_ROWS).sort((a, b) => b - a);
     const rows = shown.map((version) => [
       [count(version), " ", this.#badges(version)],
-      ...(key ? [number(run.at(version)?.metrics[title])] : []),
+      ...(key ? [number(curve.y[curve.x.indexOf(version)])] : []),
       this.#buttons(version),
     ]);
     const more = this.versions.length - shown.length;
