@@ -42,6 +42,8 @@ def test_curves_are_live_and_have_a_log_scale(page, visit, make):
     chart(page, "loss").get_by_role("button", name="Smooth").click()
     # The running means of three points are 100, 55 and 37.
     assert line_height(page, "loss", 0.5) == pytest.approx((18 / 63 + 0.06) / 1.12, abs=0.03)
+    session.step({"w": [3, 4]}, metrics={"loss": float("nan")})
+    expect(chart(page, "loss").locator(".latest")).to_have_text("not finite")
 
 
 def test_zoom_outlasts_new_steps_and_extreme_values_are_drawn(page, visit, make):

@@ -86,7 +86,8 @@ def plan(rounds: int, round_s: float, rng: np.random.Generator) -> dict[str, Stu
             {f"phone-{number}": 0.7 * number / _PHONES for number in range(1, _PHONES + 1)},
             sample={"rate": 0.5},
             deadline_s=round_s,
-            privacy={"clip_norm": 1, "max_epsilon": 10, "rounds": rounds},
+            # This lasts just 20 rounds. Having the server find the noise would hold up the start.
+            privacy={"clip_norm": 1, "noise_multiplier": 1.33, "max_epsilon": 10},
         ),
         "secure": study({name: 2 * pace for name, pace in _PACES.items()}, secure={"phase_s": 3}),
     }

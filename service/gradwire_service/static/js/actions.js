@@ -11,7 +11,7 @@ import { readStatus } from "./run.js";
 
 const UNDO_S = 24 * 3600;
 
-/** The status as it is now, if it is still that session's. The server's own refusal is worded for programs. */
+/** The status as it is now, if it is still that session's. The server words its refusal for programs. */
 async function latest({ name, id }) {
   const status = await readStatus(name);
   if (status.id !== id) throw new Error("Another session has taken this name, so nothing was done.");
@@ -74,7 +74,11 @@ export function fork({ status, signal, version }) {
       const changes = rate === field.value ? {} : { lr_scale: scaleFor(rate, source) };
       const query = { session_id: status.id };
       await makeSession(typed, (name) =>
-        request(sessionPath(status.name, "/fork"), { method: "POST", query, body: { name, version, ...changes } }),
+        request(sessionPath(status.name, "/fork"), {
+          method: "POST",
+          query,
+          body: { name, version, ...changes },
+        }),
       );
     },
   });
@@ -124,7 +128,12 @@ function endRound({ status, signal }, action, verb, text) {
 }
 
 export const closeRound = (target) =>
-  endRound(target, "close", "Close", "Those who are in make the next version, even if they are below min_clients.");
+  endRound(
+    target,
+    "close",
+    "Close",
+    "Those who are in make the next version, even if they are below min_clients.",
+  );
 
 export const abandonRound = (target) =>
   endRound(target, "abandon", "Abandon", "Its contributions are dropped, and the model stays as it is.");
@@ -144,7 +153,10 @@ export function remove({ status, signal }) {
   const { name, id, version } = status;
   return ask({
     title: "Delete this session?",
-    text: [h("b", named(name)), ` and the history of its ${plural(version, "version")} will be gone for good.`],
+    text: [
+      h("b", named(name)),
+      ` and the history of its ${plural(version, "version")} will be gone for good.`,
+    ],
     verb: "Delete",
     danger: true,
     signal,

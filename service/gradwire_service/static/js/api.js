@@ -8,6 +8,8 @@ import { report } from "./trouble.js";
 const SILENT_MS = 3000;
 // A connection may be dead though the server is back.
 const GIVE_UP_MS = 30_000;
+// Once it has begun, a long history may take this many times as long over a slow link.
+const SLOW_BODY = 10;
 const NO_ANSWER = "The server does not answer.";
 const KEY_REFUSALS = {
   401: "That is not this server's key.",
@@ -47,7 +49,8 @@ async function send(path, { method = "GET", query, body, file = false, signal },
   };
   const patience = new AbortController();
   // A write or a file may rightly take long.
-  const timers = method !== "GET" || file ? [] : watch(patience);
+  const isWatched = method === "GET" && !file;
+  let timers = isWatched ? watch(patience) : [];
   try {
     const response = await fetch(urlOf(path, query), {
       method,
@@ -56,6 +59,8 @@ async function send(path, { method = "GET", query, body, file = false, signal },
       body: isUpload ? body : body && JSON.stringify(body),
       cache: "no-store",
     });
+    timers.forEach(clearTimeout);
+    timers = isWatched ? watch(patience, SLOW_BODY) : [];
     setClock(response);
     const { ok, status } = response;
     if (!ok) return { status, body: await response.json().catch(() => ({})) };
@@ -69,9 +74,9 @@ async function send(path, { method = "GET", query, body, file = false, signal },
   }
 }
 
-const watch = (patience) => [
-  setTimeout(() => report(patience, NO_ANSWER), SILENT_MS),
-  setTimeout(() => patience.abort(), GIVE_UP_MS),
+const watch = (patience, factor = 1) => [
+  setTimeout(() => report(patience, NO_ANSWER), factor * SILENT_MS),
+  setTimeout(() => patience.abort(), factor * GIVE_UP_MS),
 ];
 
 function refusal({ status, body }) {

@@ -3,6 +3,7 @@
 import { fill, h, named } from "./dom.js";
 import { compact, count, number } from "./format.js";
 import { drawMarks, marksNear } from "./marks.js";
+import { lastValue } from "./run.js";
 import { labels, LINEAR, LOG, range, smoothed } from "./scale.js";
 
 const HEIGHT = 210;
@@ -76,7 +77,7 @@ export class Chart {
       ({ name, x, y }) => `${name} is at ${number(y.at(-1))} at version ${count(x.at(-1))}`,
     );
     this.area.ariaLabel = `${this.title}: ${ends.join("; ")}`;
-    this.latest.textContent = lines.length === 1 ? number(lines[0].y.at(-1)) : "";
+    this.latest.textContent = lines.length === 1 ? lastValue(lines[0]) : "";
     this.draw();
   }
 
@@ -187,7 +188,9 @@ export class Chart {
     if (idx == null) return;
     const rows = this.#lines.map((line, index) => {
       const value = this.#values[index + 1][idx];
-      return value != null && h("div", sample(line), h("span.tail", h("bdi", line.name)), h("b", number(value, 6)));
+      return (
+        value != null && h("div", sample(line), h("span.tail", h("bdi", line.name)), h("b", number(value, 6)))
+      );
     });
     const notes = marksNear(this.#plot, this.#marks, left)
       .slice(-MOST_NOTES)

@@ -3,10 +3,10 @@
 import { swatch } from "./chart.js";
 import { Charts, colorOf } from "./charts.js";
 import { badge, fill, h, named, table } from "./dom.js";
-import { count, number } from "./format.js";
+import { count } from "./format.js";
 import { poll } from "./poll.js";
 import { sessionLink } from "./route.js";
-import { curveTitles, Run } from "./run.js";
+import { curveTitles, lastValue, Run } from "./run.js";
 
 const COLUMNS = 5;
 
@@ -18,7 +18,7 @@ function legend(runs) {
       h("a.session", { href: sessionLink(run.name) }, swatch(colorOf(index)), named(run.name)),
       run.missing ? badge("not found", "warning") : run.status.optimizer,
       run.status && count(run.status.version),
-      ...columns.map(([key]) => number(run.latest(key))),
+      ...columns.map(([key]) => lastValue(run.curves.get(key))),
     ]),
   );
 }

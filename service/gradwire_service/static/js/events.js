@@ -16,10 +16,8 @@ export function origin({ creation }) {
 }
 
 const row = ({ time, version, by, type, text }) => [
-  h("span.hint", clock(time)),
-  version === undefined ? "" : count(version),
-  badge(by, type === "refused" ? "warning" : "plain"),
-  h("bdi.prose", text),
+  [clock(time), version !== undefined && h("small.hint.below", `version ${count(version)}`)],
+  h("span.prose", badge(by, type === "refused" ? "warning" : "plain"), " ", h("bdi", text)),
 ];
 
 export class Events {
@@ -27,6 +25,6 @@ export class Events {
   element = card("Events", this.#pager.element);
 
   show({ events }) {
-    this.#pager.show(events.toReversed(), ["Time", "#Version", "By", "What"], row);
+    this.#pager.show(events.toReversed(), ["When", "What"], row);
   }
 }

@@ -54,7 +54,8 @@ export function rateEntry(status) {
     field: { label: "Learning rate", value: editable(unscaled * lr_scale) },
     scaleFor(text, latest) {
       const scale = parsed(text, "learning rate") / unscaledRates(latest)[0];
-      if (!Number.isFinite(scale)) throw new Error("The rate is now 0 before lr_scale, so it cannot be scaled.");
+      if (!Number.isFinite(scale))
+        throw new Error("The rate is now 0 before lr_scale, so it cannot be scaled.");
       return scale;
     },
   };

@@ -1,7 +1,7 @@
 // One session's status and history, kept up to date by reading only what is new.
 
 import { request, sessionPath } from "./api.js";
-import { byName } from "./format.js";
+import { byName, number } from "./format.js";
 
 // Evaluation metrics arrive after their version. So each refresh rereads the newest versions, and now and
 // then one rereads a page of the older ones, in turn.
@@ -11,14 +11,16 @@ const SWEEP_PAGE = 2000;
 // The server thins old records. Past this many, reading afresh does the same here.
 const MOST_RECORDS = 60_000;
 
-const mean = (values) => (values.length ? values.reduce((sum, value) => sum + value) / values.length : null);
+const mean = (values) => values.reduce((sum, value) => sum + value, 0) / (values.length || 1);
 
 // A kind of curve is [key, title].
 export const metricCurve = (name) => [`metric:${name}`, name];
 export const evaluationCurve = (name) => [`evaluation:${name}`, `${name} (evaluation)`];
 export const isMetric = (key) => key.includes(":");
 
+/** The server gives null for a value that was not finite. It cannot be drawn, but must not pass unseen. */
 export function addPoint(curves, [key, title], x, y) {
+  if (y === null && curves.has(key)) curves.get(key).notFiniteAt = x;
   if (typeof y !== "number") return;
   if (!curves.has(key)) curves.set(key, { title, x: [], y: [] });
   const curve = curves.get(key);
@@ -28,8 +30,12 @@ export function addPoint(curves, [key, title], x, y) {
   curve.y[place] = y;
 }
 
+export const lastValue = (curve) =>
+  curve?.notFiniteAt > curve?.x.at(-1) ? "not finite" : number(curve?.y.at(-1));
+
 /** Without `until_version`, asking could make the session draw a cohort. */
-export const readStatus = (name, signal) => request(sessionPath(name), { query: { until_version: 0 }, signal });
+export const readStatus = (name, signal) =>
+  request(sessionPath(name), { query: { until_version: 0 }, signal });
 
 export class Run {
   status = null;
@@ -77,10 +83,6 @@ export class Run {
     }
   }
 
-  latest(key) {
-    return this.curves.get(key)?.y.at(-1);
-  }
-
   #forget() {
     this.#byVersion.clear();
     this.records = [];
@@ -112,7 +114,8 @@ export class Run {
       add(["lr", "Learning rate"], record.lr);
       add(["participants", "Participants"], record.round && record.participant_count);
       add(["clip_norm", "Clip norm"], record.clip_norm);
-      add(["staleness", "Mean staleness"], mean([record.staleness ?? []].flat()));
+      const { staleness } = record;
+      add(["staleness", "Mean staleness"], Array.isArray(staleness) ? mean(staleness) : staleness);
     }
     if (!this.curves.get("staleness")?.y.some(Boolean)) this.curves.delete("staleness");
   }
@@ -124,7 +127,7 @@ function rank(key) {
   return /loss/i.test(key) ? 1 : 2;
 }
 
-/** The curves that any of `runs` has, as key → title: the losses, the other metrics, then the server's own. */
+/** The curves that any of `runs` has, as key → title: losses, other metrics, then the server's own. */
 export function curveTitles(runs) {
   const titles = new Map(runs.flatMap((run) => [...run.curves].map(([key, { title }]) => [key, title])));
   return new Map([...titles].sort(([keyA, a], [keyB, b]) => rank(keyA) - rank(keyB) || byName(a, b)));

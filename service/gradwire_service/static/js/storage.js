@@ -5,8 +5,7 @@ import { bytes } from "./format.js";
 
 const PLACES = { redis: "Redis", folder: "A folder", s3: "S3" };
 
-const room = (label, free, without) =>
-  free === null ? stat(label, "–", without) : stat(label, bytes(free));
+const room = (label, free, without) => (free === null ? stat(label, "–", without) : stat(label, bytes(free)));
 
 export const storageStats = ({ blobs, redis_used_bytes, redis_free_bytes, disk_free_bytes }) => [
   room("Left on disk", disk_free_bytes, "no disk of its own"),

@@ -6,7 +6,7 @@ import { bytes, count, duration, number, plural } from "./format.js";
 import { curveTitles, isMetric } from "./run.js";
 
 const MOST_ROWS = 100;
-const NONE = "No version is kept. Press Keep, or give the session a keep setting.";
+const NONE = "No version is kept yet. The Keep button keeps one, and the keep setting a series.";
 
 /** `listing` is the reply of GET /versions. The current version counts only if a label holds it. */
 export class Kept {
@@ -19,7 +19,10 @@ export class Kept {
 
   marks() {
     return this.versions.map((version) => {
-      const text = this.labels.get(version)?.map(({ label }) => label).join(", ");
+      const text = this.labels
+        .get(version)
+        ?.map(({ label }) => label)
+        .join(", ");
       return { version, kind: text ? "label" : "kept", text };
     });
   }
@@ -49,7 +52,9 @@ export class Kept {
       rows.length > 0 && table(["Version", ...(key ? [`#${title}`] : []), ""], rows),
       h(
         "p.hint",
-        rows.length ? `They cost ${bytes(this.bytes)} of storage. A click on a curve picks the nearest.` : NONE,
+        rows.length
+          ? `They cost ${bytes(this.bytes)} of storage. A click on a curve picks the nearest.`
+          : NONE,
         more > 0 && ` That also reaches the ${plural(more, "other")}.`,
       ),
     );

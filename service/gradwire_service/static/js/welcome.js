@@ -37,7 +37,8 @@ export function welcome() {
     command(`${create}\n${step}`),
     h(
       "p",
-      "Or watch several optimizers and a federated run train a small network. If you started the server with ",
+      "Or watch several optimizers and federated runs train a small network. ",
+      "If you started the server with ",
       h("code", "make serve"),
       ", run this in the same folder:",
     ),

@@ -6,7 +6,7 @@ import { Charts, colorOf } from "../charts.js";
 import { badge, card, h, named } from "../dom.js";
 import { byName, count, duration, number } from "../format.js";
 import { Pager } from "../pager.js";
-import { curveTitles } from "../run.js";
+import { curveTitles, lastValue } from "../run.js";
 
 const PLOTTED_AT_FIRST = 8;
 const METRIC_COLUMNS = 2;
@@ -24,7 +24,8 @@ function attendance(name, roster, isSampled) {
 
 function lastHeard({ latest, refusal }) {
   const ago = ({ time }) => `${duration(now() - time)} ago`;
-  if (refusal) return h("span.refusal", { title: refusal.detail }, `refused ${ago(refusal)}: ${refusal.code}`);
+  if (refusal)
+    return h("span.refusal", { title: refusal.detail }, `refused ${ago(refusal)}: ${refusal.code}`);
   if (!latest) return "never";
   return latest.time ? ago(latest) : "this round";
 }
@@ -67,7 +68,7 @@ export class Clients {
       lastHeard(client),
       number(client.behind),
       number(client.latest?.staleness),
-      ...columns.map(([key]) => number(reports.site(client.name).curves.get(key)?.y.at(-1))),
+      ...columns.map(([key]) => lastValue(reports.site(client.name).curves.get(key))),
     ]);
     this.curves.hidden = !reporting.size;
     this.#charts.element.hidden = !sites.length;

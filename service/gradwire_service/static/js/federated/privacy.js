@@ -13,7 +13,8 @@ export function privacyCard(privacy) {
     h(
       "dl.facts",
       stat("ε spent", shown(epsilon), `${budget}at δ = ${number(delta)}, ${plural(rounds, "round")}`),
-      epsilon_unsampled !== epsilon && stat("ε against the owner", shown(epsilon_unsampled), "who sees the draws"),
+      epsilon_unsampled !== epsilon &&
+        stat("ε against the owner", shown(epsilon_unsampled), "who sees the draws"),
     ),
     max_epsilon !== null && meter(epsilon ?? max_epsilon, max_epsilon, "Privacy budget spent"),
     h(

@@ -50,7 +50,8 @@ export class Reports {
     const curves = new Map();
     for (const { kind, version, metrics } of this.#byClient.get(name) ?? []) {
       const curveOf = kind === "evaluation" ? evaluationCurve : metricCurve;
-      for (const [metric, value] of Object.entries(metrics)) addPoint(curves, curveOf(metric), version, value);
+      for (const [metric, value] of Object.entries(metrics))
+        addPoint(curves, curveOf(metric), version, value);
     }
     this.#sites.set(name, { name, curves });
     return this.#sites.get(name);

@@ -23,8 +23,9 @@ export class Roster {
   #latest = new Map();
   #refusals = new Map();
   #revoked = new Set();
-  /** Round → its cohort, where that was drawn or set by hand. It is null if the event is too long to say. */
+  /** Round → its cohort, where that was drawn or set by hand. Null if the event left it out as too long. */
   #cohorts = new Map();
+  #everAsked = new Set();
   #tokens = null;
   #lastVersion = -1;
   #lastEvent = 0;
@@ -51,6 +52,7 @@ export class Roster {
       ...(round?.cohort ?? []),
       ...(round?.secure?.members ?? []),
       ...holders,
+      ...this.#everAsked,
       ...open.keys(),
       ...this.#latest.keys(),
       ...this.#refusals.keys(),
@@ -112,7 +114,8 @@ export class Roster {
         pairs = trained.get(version)?.map((row) => [row.client, row.staleness]);
       }
       if (!pairs) continue;
-      for (const [name, itsStaleness] of pairs) this.#latest.set(name, { version, time, staleness: itsStaleness });
+      for (const [name, itsStaleness] of pairs)
+        this.#latest.set(name, { version, time, staleness: itsStaleness });
       this.recent.push({ version, round, staleness: new Map(pairs) });
       if (this.recent.length > RECENT) this.recent.shift();
     }
@@ -125,7 +128,14 @@ export class Roster {
     if (type === "refused" && client && event.request !== "secure_unmask") this.#refusals.set(client, event);
     if (type === "token_revoked") this.#revoked.add(client);
     if (type.startsWith("token_")) this.#tokens = null;
-    if (type === "cohort_set" && cohort === null) this.#cohorts.delete(round);
-    else if (type.startsWith("cohort_")) this.#cohorts.set(round, Array.isArray(cohort) ? new Set(cohort) : null);
+    if (type.startsWith("cohort_")) this.#addCohort(round, cohort);
+  }
+
+  #addCohort(round, cohort) {
+    const names = Array.isArray(cohort) ? new Set(cohort) : null;
+    names?.forEach((name) => this.#everAsked.add(name));
+    if (cohort === null)
+      this.#cohorts.delete(round); // The setting holds again.
+    else this.#cohorts.set(round, names);
   }
 }

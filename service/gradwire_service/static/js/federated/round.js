@@ -22,7 +22,8 @@ function gathering({ verb, needed, lacking, deadline, lengthS, noun }) {
   }
   if (lacking !== null && lacking <= needed) return stat("Waits for", byQuorum);
   let then = `then until ${countdown(lengthS)} after the first`;
-  if (deadline !== null) then = deadline > now() ? `then until ${clock(deadline)}` : "its deadline has passed";
+  if (deadline !== null)
+    then = deadline > now() ? `then until ${clock(deadline)}` : "its deadline has passed";
   return stat("Waits for", more(needed, "client"), then);
 }
 
