@@ -43,7 +43,7 @@ async def run(url: str | None, seconds: float) -> None:
     data = Spirals.draw(600, rng)
     studies = demo_studies.plan(_ROUNDS, max(seconds / _ROUNDS, 0.05), rng)
     # The racers are made last, since the dashboard's first page shows the newest sessions.
-    settings = {
+    settings: dict[str, dict[str, Any]] = {
         _REWOUND: {"optimizer": {"name": "adam", "lr": 0.03}, "keep": {"every": 50}},
         **{name: {"federation": study.federation, "keep": {"every": 5}} for name, study in studies.items()},
         **_RACE,
