@@ -89,5 +89,5 @@ def plan(rounds: int, round_s: float, rng: np.random.Generator) -> dict[str, Stu
             # This lasts just 20 rounds. Having the server find the noise would hold up the start.
             privacy={"clip_norm": 1, "noise_multiplier": 1.33, "max_epsilon": 10},
         ),
-        "secure": study({name: 2 * pace for name, pace in _PACES.items()}, secure={"phase_s": 3}),
+        "secure": study({name: 2 * pace for name, pace in _PACES.items()}, secure=True),
     }

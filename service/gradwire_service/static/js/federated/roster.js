@@ -124,8 +124,7 @@ export class Roster {
   #addEvent(event) {
     const { id, type, client, round, cohort } = event;
     this.#lastEvent = id;
-    // A secure round ends once enough shares are in, so it is no fault to come after that.
-    if (type === "refused" && client && event.request !== "secure_unmask") this.#refusals.set(client, event);
+    if (type === "refused" && client) this.#refusals.set(client, event);
     if (type === "token_revoked") this.#revoked.add(client);
     if (type.startsWith("token_")) this.#tokens = null;
     if (type.startsWith("cohort_")) this.#addCohort(round, cohort);
