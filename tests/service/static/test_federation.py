@@ -159,14 +159,19 @@ def test_epsilon_is_never_understated_and_stands_against_its_budget(page, visit,
     expect(stat(page, "Opens")).to_have_text("neverthe privacy budget is spent")
 
 
-def test_looking_at_a_session_draws_no_cohort(page, visit, make):
-    session = make(federation={"sample": {"count": 2}})
+def test_looking_draws_no_cohort_and_a_short_draw_says_what_follows(page, visit, make):
+    session = make(federation={"sample": {"count": 2}, "deadline_s": 3000})
     for client in "abc":
         session.create_token(client)
     visit(session=session.name)
     expect(stat(page, "Waits for")).to_have_text("its draw")
     expect(column(page, "Client")).to_have_text(["a", "b", "c"])
     assert "cohort_drawn" not in [event["type"] for event in session.events()]
+    drawn = session.status()["round"]["cohort"]
+    contribute(session, drawn[0])
+    expect(stat(page, "Waits for")).to_contain_text("1 more clientor is drawn again in")
+    session.set_cohort(drawn)
+    expect(stat(page, "Waits for")).to_have_text("1 more client")
 
 
 def test_a_secure_round_shows_its_phase_and_who_is_awaited(page, visit, make, client):

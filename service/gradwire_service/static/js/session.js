@@ -99,7 +99,11 @@ export function session(name, signal) {
     if (!status.mode) return;
     const { roster, reports } = sources;
     const known = roster.clients(status);
-    fill(rounds, status.round && roundCard(status, known), status.privacy && privacyCard(status.privacy));
+    fill(
+      rounds,
+      status.round && roundCard(status, known, roster.isDrawn(status)),
+      status.privacy && privacyCard(status.privacy),
+    );
     clients.show(known, { status, roster, reports, marks });
   }
 

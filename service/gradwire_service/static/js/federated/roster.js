@@ -25,6 +25,7 @@ export class Roster {
   #revoked = new Set();
   /** Round → its cohort, where that was drawn or set by hand. Null if the event left it out as too long. */
   #cohorts = new Map();
+  #lastSetByHand = null;
   #everAsked = new Set();
   #tokens = null;
   #lastVersion = -1;
@@ -86,6 +87,11 @@ export class Roster {
     );
   }
 
+  /** Whether the open round's cohort was left to chance. One set by hand holds until the next version. */
+  isDrawn({ settings, version }) {
+    return Boolean(settings.federation.sample) && this.#lastSetByHand !== version;
+  }
+
   /** Whether a round was for this client, as far as is known. */
   wasAsked(name, round, isSampled) {
     return this.#cohorts.has(round) ? Boolean(this.#cohorts.get(round)?.has(name)) : !isSampled;
@@ -127,6 +133,7 @@ export class Roster {
     if (type === "refused" && client) this.#refusals.set(client, event);
     if (type === "token_revoked") this.#revoked.add(client);
     if (type.startsWith("token_")) this.#tokens = null;
+    if (type === "cohort_set") this.#lastSetByHand = cohort === null ? null : event.version;
     if (type.startsWith("cohort_")) this.#addCohort(round, cohort);
   }
 

@@ -14,11 +14,14 @@ function timeLeft(deadline) {
 }
 
 /** `verb` is what happens at the deadline, once `needed` more clients have come; or with `lacking` more. */
-function gathering({ verb, needed, lacking, deadline, lengthS, noun }) {
+function gathering({ verb, needed, lacking, deadline, lengthS, noun, isDrawn }) {
   const byQuorum = lacking !== null && more(lacking, noun);
   if (!lengthS) return byQuorum ? stat("Waits for", byQuorum) : stat(verb, "by hand only");
   if (needed <= 0) {
     return stat(verb, timeLeft(deadline), `at ${clock(deadline)}${byQuorum ? `, or with ${byQuorum}` : ""}`);
+  }
+  if (isDrawn && deadline !== null) {
+    return stat("Waits for", more(needed, "client"), `or is drawn again ${timeLeft(deadline)}`);
   }
   if (lacking !== null && lacking <= needed) return stat("Waits for", byQuorum);
   let then = `then until ${countdown(lengthS)} after the first`;
@@ -27,7 +30,7 @@ function gathering({ verb, needed, lacking, deadline, lengthS, noun }) {
   return stat("Waits for", more(needed, "client"), then);
 }
 
-function secureOutlook({ secure, quorum, min_clients, deadline }, settings) {
+function secureOutlook({ secure, quorum, min_clients, deadline }, settings, isDrawn) {
   if (secure.phase !== "keys") {
     return stat("Phase ends", timeLeft(deadline), `or with ${more(secure.awaited.length, "site")}`);
   }
@@ -38,10 +41,11 @@ function secureOutlook({ secure, quorum, min_clients, deadline }, settings) {
     deadline,
     lengthS: settings.phase_s,
     noun: "site",
+    isDrawn,
   });
 }
 
-function outlook({ round, privacy, settings: { federation } }) {
+function outlook({ round, privacy, settings: { federation } }, isDrawn) {
   const { received, quorum, min_clients, clients, cohort, deadline } = round;
   if (privacy?.budget_spent) return stat("Opens", "never", "the privacy budget is spent");
   // Only a round that was drawn in secret needs nobody.
@@ -51,7 +55,7 @@ function outlook({ round, privacy, settings: { federation } }) {
       : stat("Closes", timeLeft(deadline), `at ${clock(deadline)}, whoever is in`);
   }
   if (cohort?.length === 0) return stat("Waits for", federation.sample ? "its draw" : "a cohort");
-  if (round.secure) return secureOutlook(round, federation.secure);
+  if (round.secure) return secureOutlook(round, federation.secure, isDrawn);
   return gathering({
     verb: "Closes",
     needed: min_clients - clients.length,
@@ -59,6 +63,7 @@ function outlook({ round, privacy, settings: { federation } }) {
     deadline,
     lengthS: federation.deadline_s,
     noun: round.once_each ? "client" : "contribution",
+    isDrawn,
   });
 }
 
@@ -90,7 +95,7 @@ function phases({ phase, members, threshold }) {
 const abandonment = ({ round, time, reason }) =>
   h("p.hint.prose", `Round ${count(round)} was abandoned ${duration(now() - time)} ago: ${reason}`);
 
-export function roundCard(status, clients) {
+export function roundCard(status, clients, isDrawn) {
   const { round } = status;
   const buttons = h(
     "span.buttons.small",
@@ -101,7 +106,11 @@ export function roundCard(status, clients) {
   return h(
     "section.card",
     h("div.titled", h("h2", `Round ${count(round.number)}`), buttons),
-    h("div.round", ring(round), h("dl", outlook(status), status.mode === "rounds" && absences(clients))),
+    h(
+      "div.round",
+      ring(round),
+      h("dl", outlook(status, isDrawn), status.mode === "rounds" && absences(clients)),
+    ),
     round.secure && phases(round.secure),
     round.last_abandoned && abandonment(round.last_abandoned),
   );
