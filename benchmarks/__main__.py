@@ -20,6 +20,7 @@ MODULES = (
     "remote",
     "typescript",
     "features",
+    "surroundings",
     "kernels numba",
     "consortium",
     "dashboard",

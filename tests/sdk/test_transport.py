@@ -108,7 +108,7 @@ ANSWERS = {
 def test_both_transports_read_an_answer_alike(given, wanted, is_async, through_httpx):
     async def outcome(url):
         client = (gradwire.AsyncClient if is_async else gradwire.Client)(url, retry_s=0)
-        client._io._plain = not through_httpx
+        client._io._is_direct = not through_httpx
         try:
             status = client.session("s").status()
             return (await status if is_async else status)["version"]

@@ -9,8 +9,9 @@ from typing import Annotated, Any, NamedTuple, TypeAlias
 
 import msgspec
 
+from gradwire import dtypes
 from gradwire._json import plain, read_json, refuse_repeats
-from gradwire.dtypes import BY_CODE, CODES, MOST_DIMENSIONS, DType
+from gradwire.dtypes import MOST_DIMENSIONS, DType
 from gradwire.errors import Invalid, Unreadable
 
 Fields: TypeAlias = dict[str, Any]
@@ -98,7 +99,7 @@ def _lay_out(layout: tuple[tuple[str, tuple[DType, tuple[int, ...]]], ...]) -> t
         start = end
         end = end + math.prod(shape) * dtype.itemsize
         places.append((name, shape, dtype, start))
-        code = CODES[dtype]
+        code = dtypes.CODES[dtype]
         slots[name] = _Slot(
             code, (*shape[:-1], 2 * math.prod(shape[-1:])) if code == "F4" else shape, (start, end)
         )
@@ -138,10 +139,12 @@ def _read_table(header: bytes) -> tuple[str, Table]:
 
 def _dtype(name: str, slot: _Slot) -> DType:
     """The slot's dtype, once that and its shape are known to fill its bytes."""
-    dtype = BY_CODE.get(slot.dtype)
+    dtype = dtypes.BY_CODE.get(slot.dtype)
     size = slot.data_offsets[1] - slot.data_offsets[0]
     if dtype is None:
-        raise Invalid(f"tensor {name[:120]!r} has dtype {slot.dtype[:20]!r}; use one of {', '.join(BY_CODE)}")
+        raise Invalid(
+            f"tensor {name[:120]!r} has dtype {slot.dtype[:20]!r}; use one of {', '.join(dtypes.BY_CODE)}"
+        )
     if len(slot.shape) <= MOST_DIMENSIONS:
         # NumPy refuses an empty tensor too, if its other lengths overflow.
         span = math.prod(filter(None, slot.shape)) * dtype.itemsize

@@ -21,6 +21,7 @@ from gradwire.errors import Error, Invalid
 
 P = ParamSpec("P")
 T = TypeVar("T")
+_File = str | os.PathLike[str]
 
 DEFAULT_URL = "http://127.0.0.1:8750"
 
@@ -29,9 +30,22 @@ class Options(TypedDict, total=False):
     api_key: str | None
     timeout_s: float
     retry_s: float
-    ca_file: str | os.PathLike[str] | None
-    cert_file: str | os.PathLike[str] | None
-    key_file: str | os.PathLike[str] | None
+    ca_file: _File | None
+    cert_file: _File | None
+    key_file: _File | None
+
+
+def _tls_of(ca_file: _File | None, cert_file: _File | None, key_file: _File | None) -> ssl.SSLContext:
+    tls = ssl.create_default_context(cafile=ca_file) if ca_file else httpx.create_ssl_context()
+    if cert_file:
+        try:
+            tls.load_cert_chain(cert_file, key_file, password="")
+        except OSError as error:
+            raise Invalid(
+                f"cannot load cert_file {cert_file} with key_file {key_file or cert_file}: {error.strerror}; "
+                "they must be a PEM certificate and its key, with no passphrase"
+            ) from None
+    return tls
 
 
 class Connection:
@@ -43,9 +57,9 @@ class Connection:
         api_key: str | None = None,
         timeout_s: float = 120.0,
         retry_s: float = 60.0,
-        ca_file: str | os.PathLike[str] | None = None,
-        cert_file: str | os.PathLike[str] | None = None,
-        key_file: str | os.PathLike[str] | None = None,
+        ca_file: _File | None = None,
+        cert_file: _File | None = None,
+        key_file: _File | None = None,
     ) -> None:
         text = (url or os.environ.get("GRADWIRE_URL") or DEFAULT_URL).strip()
         try:
@@ -76,8 +90,11 @@ class Connection:
         proxies = {} if direct else urllib.request.getproxies()
         proxy = proxies.get(self._url.scheme) or proxies.get("all")
         self._proxy = f"http://{proxy}" if proxy and "://" not in proxy else proxy
-        self._pool = Pool(self._url)
-        self._plain = self._url.scheme == "http" and not self._proxy
+        self._tls = functools.cache(
+            functools.partial(_tls_of, self._ca_file, self._cert_file, self._key_file)
+        )
+        self._pool = Pool(self._url, self._tls)
+        self._is_direct = not self._proxy
 
     def try_once(self, plan_for: Callable[[Server], Plan[None]], process_id: int) -> None:
         """For a finalizer, which may run in any thread: one brief attempt, on a connection of its own."""
@@ -92,18 +109,7 @@ class Connection:
             own.run(plan_for(replace(self.server, timeout_s=2.0, retry_s=0.0)))
 
     def _httpx_options(self) -> dict[str, Any]:
-        verify = (
-            ssl.create_default_context(cafile=self._ca_file) if self._ca_file else httpx.create_ssl_context()
-        )
-        if self._cert_file:
-            try:
-                verify.load_cert_chain(self._cert_file, self._key_file, password="")
-            except OSError as error:
-                raise Invalid(
-                    f"cannot load cert_file {self._cert_file} with key_file {self._key_file}: "
-                    f"{error.strerror}; they must be a PEM certificate and its key, with no passphrase"
-                ) from None
-        return {"verify": verify, "proxy": self._proxy, "limits": httpx.Limits(max_connections=None)}
+        return {"verify": self._tls(), "proxy": self._proxy, "limits": httpx.Limits(max_connections=None)}
 
 
 class _Download:
@@ -154,7 +160,7 @@ class Blocking(Connection):
 
     def _send(self, send: Send) -> Received | httpx.RequestError:
         try:
-            if self._plain and not send.sink:
+            if self._is_direct and not send.sink:
                 return self._pool.send(send.request)
             with closing(self._general.handle_request(send.request.for_httpx())) as response:
                 download = _Download(send, response)
@@ -187,7 +193,7 @@ class Awaiting(Connection):
 
     async def _send(self, send: Send) -> Received | httpx.RequestError:
         try:
-            if self._plain and not send.sink:
+            if self._is_direct and self._url.scheme == "http" and not send.sink:
                 return await self._pool.send_async(send.request)
             response = await self._general.handle_async_request(send.request.for_httpx())
             try:

@@ -1,12 +1,13 @@
-"""Plain HTTP that sends from the caller's memory and reads into one buffer.
+"""HTTP that sends from the caller's memory and reads into one buffer.
 
-httpx, which carries TLS, proxies and downloads, copies each byte several times: more than a step costs.
+httpx carries proxies, downloads and asyncio's TLS. It copies each byte several times: more than a step costs.
 """
 
 import asyncio
 import os
 import socket
-from collections.abc import AsyncIterator, Iterable, Iterator
+import ssl
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -171,10 +172,11 @@ class _Exchange:
 
 
 class Pool:
-    """Connections to one address, for a blocking client or for an asyncio one."""
+    """Connections to one address, for a blocking client or for an asyncio one without TLS."""
 
-    def __init__(self, url: httpx.URL) -> None:
-        self._address = (url.host, url.port or 80)
+    def __init__(self, url: httpx.URL, tls: Callable[[], ssl.SSLContext]) -> None:
+        self._tls = tls if url.scheme == "https" else None
+        self._address = (url.raw_host.decode(), url.port or (443 if self._tls else 80))
         self._idle: list[socket.socket] = []
         self._pid = os.getpid()
 
@@ -184,7 +186,8 @@ class Pool:
         try:
             if connection.gettimeout() != request.timeout_s:
                 connection.settimeout(request.timeout_s)
-            with suppress(ConnectionError):  # the server may have refused the body early, and said why
+            # The server may have refused the body early, and said why.
+            with suppress(ConnectionError, ssl.SSLEOFError, ssl.SSLZeroReturnError):
                 for piece in exchange.outgoing():
                     connection.sendall(piece)
             while not exchange.done:
@@ -233,12 +236,13 @@ class Pool:
             return None
 
     def _connect(self, request: Request) -> socket.socket:
+        tls = self._tls() if self._tls else None
         try:
             connection = socket.create_connection(self._address, min(request.timeout_s, 10))
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            return tls.wrap_socket(connection, server_hostname=self._address[0]) if tls else connection
         except OSError as error:
             raise httpx.ConnectError(str(error)) from error
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        return connection
 
     def _failure(self, error: Exception) -> httpx.TransportError:
         self.close()  # the others have most likely died with it

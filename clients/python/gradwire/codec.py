@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from gradwire import _header, buffers
+from gradwire import _header, buffers, dtypes
 from gradwire._header import Fields as Fields
 from gradwire._header import Layout
 from gradwire._json import read_json as read_json
 from gradwire._json import refuse_repeats as refuse_repeats
-from gradwire.dtypes import CODES, Tensor
+from gradwire.dtypes import Tensor
 from gradwire.errors import Invalid, Unreadable
 
 MEDIA_TYPE = "application/vnd.safetensors"
@@ -111,6 +111,6 @@ def _views(table: _header.Table, body: Tensor, start: int) -> dict[str, Tensor]:
 
 def _plain(name: str, tensor: Tensor) -> Tensor:
     dtype = tensor.dtype.newbyteorder("<") if tensor.dtype.byteorder == ">" else tensor.dtype
-    if dtype not in CODES:
+    if dtype not in dtypes.CODES:
         raise Invalid(f"tensor {name!r} has dtype {dtype}; use a float, integer or bool dtype")
     return np.asarray(tensor, dtype, order="C")

@@ -6,7 +6,8 @@ from typing import Literal, TypeAlias, get_args
 
 import numpy as np
 
-from gradwire.dtypes import BY_NAME, LARGEST, Tensor
+from gradwire import dtypes
+from gradwire.dtypes import Tensor
 from gradwire.errors import Invalid, NotFinite
 
 Compression: TypeAlias = Literal["float16", "bfloat16", "int8"]
@@ -38,8 +39,9 @@ def compress(
         if to == "int8":
             result.deltas[name], result.scales[name], sent = _quantize(wanted)
         else:
-            largest = LARGEST[BY_NAME[to]]
-            sent = result.deltas[name] = np.asarray(wanted.clip(-largest, largest), BY_NAME[to])
+            narrow = dtypes.BY_NAME[to]
+            largest = dtypes.LARGEST[narrow]
+            sent = result.deltas[name] = np.asarray(wanted.clip(-largest, largest), narrow)
         errors[name] = wanted - sent.astype(wanted.dtype, copy=False)
     result.errors = errors
     return result

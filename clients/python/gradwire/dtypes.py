@@ -1,8 +1,8 @@
 """The element types that a tensor may have, by their safetensors codes."""
 
-from typing import Any, TypeAlias
+from importlib import import_module
+from typing import TYPE_CHECKING, Any, TypeAlias
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -11,34 +11,18 @@ DType: TypeAlias = np.dtype[Any]
 
 MOST_DIMENSIONS = 64  # NumPy's own limit
 
-FLOATS: dict[str, DType] = {
-    "F64": np.dtype("<f8"),
-    "F32": np.dtype("<f4"),
-    "F16": np.dtype("<f2"),
-    "BF16": np.dtype(ml_dtypes.bfloat16),
-    "F8_E4M3": np.dtype(ml_dtypes.float8_e4m3fn),
-    "F8_E4M3FNUZ": np.dtype(ml_dtypes.float8_e4m3fnuz),
-    "F8_E5M2": np.dtype(ml_dtypes.float8_e5m2),
-    "F8_E5M2FNUZ": np.dtype(ml_dtypes.float8_e5m2fnuz),
-}
-# These are stored and sent, and never computed with. As in torch, an element of F4 is a byte with two values.
-OPAQUE: dict[str, DType] = {
-    "C64": np.dtype("<c8"),
-    "F8_E8M0": np.dtype(ml_dtypes.float8_e8m0fnu),
-    "F4": np.dtype([("float4_e2m1fn_x2", "u1")]),
-}
-BY_CODE: dict[str, DType] = {
-    **FLOATS,
-    **{f"{kind.upper()}{8 * size}": np.dtype(f"<{kind}{size}") for kind in "iu" for size in (8, 4, 2, 1)},
-    "BOOL": np.dtype(bool),
-    **OPAQUE,
-}
-CODES: dict[DType, str] = {dtype: code for code, dtype in BY_CODE.items()}
-NAMES: dict[DType, str] = {dtype: dtype.names[0] if dtype.names else dtype.name for dtype in CODES}
-BY_NAME: dict[str, DType] = {name: dtype for dtype, name in NAMES.items()}
-_finfo: Any = ml_dtypes.finfo
-LARGEST: dict[DType, float] = {dtype: float(_finfo(dtype).max) for dtype in FLOATS.values()}
-
-
-def is_float(dtype: DType) -> bool:
-    return dtype in LARGEST
+if TYPE_CHECKING:
+    from gradwire._dtype_tables import BY_CODE as BY_CODE
+    from gradwire._dtype_tables import BY_NAME as BY_NAME
+    from gradwire._dtype_tables import CODES as CODES
+    from gradwire._dtype_tables import FLOATS as FLOATS
+    from gradwire._dtype_tables import LARGEST as LARGEST
+    from gradwire._dtype_tables import NAMES as NAMES
+    from gradwire._dtype_tables import OPAQUE as OPAQUE
+    from gradwire._dtype_tables import is_float as is_float
+else:
+    # The tables load on first use: ml_dtypes takes most of a second, and most commands move no tensor.
+    def __getattr__(name):
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return globals().setdefault(name, getattr(import_module("gradwire._dtype_tables"), name))

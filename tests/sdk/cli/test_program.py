@@ -68,3 +68,9 @@ def test_failures_are_one_line_with_their_own_status(run, monkeypatch):
     assert run("show", "no-such-session").refused(3, "gradwire create")
     monkeypatch.setattr("gradwire._plans._FIRST_CONTACT_S", 0)
     assert run("ls", "--url", f"127.0.0.1:{free_port()}").refused(6, "gradwire serve")
+
+
+def test_a_command_that_moves_no_tensor_does_not_wait_for_ml_dtypes(server):
+    command = [sys.executable, "-X", "importtime", "-m", "gradwire", "ls", "--url", server.url]
+    imported = subprocess.run(command, check=True, capture_output=True, text=True).stderr
+    assert ("gradwire._calls" in imported, "ml_dtypes" in imported) == (True, False)

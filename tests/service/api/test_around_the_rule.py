@@ -1,10 +1,16 @@
 """Groups, overrides, schedules, clipping, noise and history, through the service."""
 
+import fnmatch
+
 import numpy as np
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 import gradwire
+from gradwire_workers.session.policy import Policy
+from gradwire_workers.session.settings import Settings
 
 SGD = {"name": "sgd", "lr": 1}
 
@@ -181,3 +187,20 @@ def test_changing_the_noise_keeps_the_rest_of_the_privacy_settings(client, name)
     assert status["settings"]["federation"]["privacy"].items() >= (privacy | {"noise_multiplier": 2}).items()
     status = session.configure(federation={"privacy": {"clip_norm": 3}})
     assert [status["privacy"][field] for field in privacy] == [3, 2, 1e-9]
+
+
+@given(
+    st.lists(
+        st.lists(st.sampled_from(["a", "ab", "b", "a*", "*b", "?", "[a]"]), min_size=1, max_size=2),
+        max_size=5,
+    )
+)
+def test_a_tensor_is_in_the_first_group_that_matches_it(matches):
+    policy = Policy(Settings.parse({"optimizer": "sgd", "groups": [{"match": each} for each in matches]}))
+    for name in ("a", "ab", "b", "[a]", "none"):
+        taking = [
+            i
+            for i, each in enumerate(matches, 1)
+            if any(p == name or fnmatch.fnmatchcase(name, p) for p in each)
+        ]
+        assert policy.group_of(name) == min(taking, default=0)

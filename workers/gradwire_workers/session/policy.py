@@ -16,21 +16,42 @@ class Matcher:
     """Tensor names and shell patterns. A name matches itself even if it holds `*` or `[`."""
 
     def __init__(self, patterns: Iterable[str]) -> None:
-        self._exact = dict.fromkeys(patterns)
-        self._wild = {p: re.compile(fnmatch.translate(p)) for p in self._exact if re.search(r"[*?\[]", p)}
+        self.exact = dict.fromkeys(patterns)
+        self.wild = {p: re.compile(fnmatch.translate(p)) for p in self.exact if re.search(r"[*?\[]", p)}
 
     def __call__(self, name: str) -> bool:
-        return name in self._exact or any(wild.match(name) for wild in self._wild.values())
+        return name in self.exact or any(wild.match(name) for wild in self.wild.values())
 
     def require_use(self, names: Collection[str], where: str) -> None:
-        for pattern in self._exact:
+        for pattern in self.exact:
             if pattern not in names and not (
-                pattern in self._wild and any(map(self._wild[pattern].match, names))
+                pattern in self.wild and any(map(self.wild[pattern].match, names))
             ):
                 raise Invalid(f"{where}: {quoted(pattern)} matches no tensor; {suggestion(pattern, names)}")
 
 
 matcher_of = lru_cache(256)(Matcher)
+
+
+class FirstMatch:
+    """The first of many matchers that takes a name. Only patterns with wildcards are tried one by one."""
+
+    def __init__(self, matchers: Sequence[Matcher]) -> None:
+        self._by_name: dict[str, int] = {}
+        self._wild: list[tuple[int, re.Pattern[str]]] = []
+        for index, matcher in enumerate(matchers):
+            for name in matcher.exact:
+                self._by_name.setdefault(name, index)
+            self._wild += [(index, wild) for wild in matcher.wild.values()]
+
+    def __call__(self, name: str) -> int | None:
+        named = self._by_name.get(name)
+        for index, wild in self._wild:
+            if named is not None and index >= named:
+                break
+            if wild.match(name):
+                return index
+        return named
 
 
 def _derive(base: Rule, given: Mapping[str, Any], where: str) -> tuple[Rule, bool]:
@@ -78,6 +99,7 @@ class Policy:
         )
         self.is_frozen = Matcher(settings.frozen or ())
         self._matchers = [Matcher(group.match) for group in self._groups]
+        self._first_match = FirstMatch(self._matchers)
 
     def _filled(self, given: Settings) -> StoredSettings:
         filled = dict(given)
@@ -99,7 +121,8 @@ class Policy:
         return settings
 
     def group_of(self, name: str) -> int:
-        return next((index for index, matches in enumerate(self._matchers, 1) if matches(name)), 0)
+        index = self._first_match(name)
+        return 0 if index is None else index + 1
 
     def require_matches(self, names: Collection[str]) -> None:
         self.is_frozen.require_use(names, "frozen")

@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from gradwire import spelling
+from gradwire import dtypes, spelling
 from gradwire._bodies import Tensors, as_array, ties
 from gradwire._io import Connection
 from gradwire._plans import Plan
 from gradwire._site.participant import Participant
 from gradwire.compression import compress, wide
-from gradwire.dtypes import Tensor, is_float
+from gradwire.dtypes import Tensor
 from gradwire.errors import AlreadyContributed, BudgetSpent, Conflict, Invalid, NotInCohort, Stale
 from gradwire.parameters import Parameters
 
@@ -154,7 +154,7 @@ class RoundCalls:
         base = self._base[name]
         if trained.shape != base.shape:
             raise Invalid(f"parameters {name!r} has shape {list(trained.shape)}, not {list(base.shape)}")
-        if not is_float(base.dtype):
+        if not dtypes.is_float(base.dtype):
             return np.asarray((trained.astype(np.int64) - base.astype(np.int64)), np.float64)
         if trained.dtype.kind not in "iub" and trained.itemsize < base.itemsize:
             base = base.astype(trained.dtype)  # so that rounding is not mistaken for learning

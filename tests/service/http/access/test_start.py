@@ -51,6 +51,11 @@ def test_tls_with_a_private_certificate(tmp_path, certificate):
             w = np.arange(500_000.0)
             session = client.create("a", optimizer={"name": "sgd", "lr": 1}, parameters={"w": w})
             np.testing.assert_array_equal(session.step({"w": np.ones_like(w)})["w"], w - 1)
+        with (
+            server.client(ca_file=cert, api_key="gwt_wrong", retry_s=0) as client,
+            pytest.raises(gradwire.Unauthorized),  # The refusal comes while the body is still being sent.
+        ):
+            client.session("a").step({"w": np.ones(8_000_000)})
         with server.client(retry_s=0) as client, pytest.raises(gradwire.Error, match="CERTIFICATE"):
             client.sessions()
         assert '"level": "error"' not in server.output()
