@@ -1,16 +1,22 @@
 """Times the update alone, beside torch's fastest form of each rule: `python -m benchmarks.kernels [DEVICE]`.
 
 Figures are in float32. A step of ours includes planning it and describing each tensor's update, as torch's
-includes its Python. Rows marked "launch" leave the planning out.
+includes its Python. Rows marked "launch" leave the planning out. Rules that torch lacks run beside their
+authors' packages, or else pytorch-optimizer; `--beyond-torch` runs only those, with caution and `ema`.
 """
 
 import argparse
 import asyncio
+import inspect
 import math
 import time
 from functools import partial
 
+import adopt
 import numpy as np
+import prodigyopt
+import pytorch_optimizer
+import schedulefree
 import torch
 
 from benchmarks.timing import report, side_by_side, timed
@@ -30,6 +36,14 @@ ELEMENTWISE = [
     *({"name": name} for name in ("radam", "asgd", "rprop", "lion", "yogi", "adabelief", "ftrl")),
     *({"name": name} for name in ("qhm", "qhadam", "aggmo")),
 ]
+BEYOND_TORCH = [
+    ({"name": "ademamix"}, pytorch_optimizer.AdEMAMix),
+    ({"name": "adopt"}, adopt.ADOPT),
+    ({"name": "prodigy", "growth_rate": 1.0}, prodigyopt.Prodigy),  # One gradient for ever would overflow d.
+    ({"name": "schedule_free_adamw"}, schedulefree.AdamWScheduleFree),
+    ({"name": "schedule_free_sgd"}, schedulefree.SGDScheduleFree),
+    ({"name": "lion", "cautious": True}, pytorch_optimizer.Lion),
+]
 ADAM = {"name": "adam"}
 _GPT2_LAYER = [768, 768, 768 * 2304, 2304, 768 * 768, 768, 768, 768, 768 * 3072, 3072, 3072 * 768, 768]
 GPT2 = [(size,) for size in (50257 * 768, 1024 * 768, *_GPT2_LAYER * 12, 768, 768)]
@@ -44,7 +58,7 @@ def briefly(work):
 class Session:
     """Tensors on a backend, stepped as the engine steps them."""
 
-    def __init__(self, backend, settings, shapes):
+    def __init__(self, backend, settings, shapes, ema=None):
         self.backend, self.rule, self.progress = backend, resolve(settings), Progress()
         random = backend.xp.random.default_rng(0)
         self.parameters = [backend.full(shape, 0, F32) for shape in shapes]
@@ -53,15 +67,20 @@ class Session:
             for array in self.parameters + self.gradients:
                 array[...] = random.standard_normal(array.shape, dtype=F32)
         self.states = [
-            tuple(backend.full(*slot, F32) for slot in self.rule.slots(shape).values()) for shape in shapes
+            tuple(backend.new_state(slot, p) for slot in self.rule.slots(p.shape).values())
+            for p in self.parameters
         ]
+        self.averages = [backend.full(shape, 0, F32) if ema else None for shape in shapes]
+        self.share = 1 - ema if ema else 0.0
 
     def updates(self, scale=None):
         rule = self.rule
         scalars, self.progress = rule.plan(self.progress, self.progress.steps + 1, rule.lr)
         return [
-            Update(rule, scalars, parameter, gradient, state, math.inf, None, scale)
-            for parameter, gradient, state in zip(self.parameters, self.gradients, self.states, strict=True)
+            Update(rule, scalars, p, g, state, math.inf, None, scale, None, None, average, self.share)
+            for p, g, state, average in zip(
+                self.parameters, self.gradients, self.states, self.averages, strict=True
+            )
         ]
 
     def step(self, scale=None):
@@ -101,7 +120,7 @@ def torch_forms(settings, shapes, device, clip=False, sessions=1):
     return forms
 
 
-def compare(work, size, ours, forms, target=None):
+def compare(work, size, ours, forms, target=None, package="torch"):
     """A `target` of "torch" is 1 where torch has a fused kernel, else 2."""
     if not forms:
         return report(work, size, briefly(ours))
@@ -111,7 +130,7 @@ def compare(work, size, ours, forms, target=None):
         target = 1.0 if "fused" in forms else 2.0
     # The pause lets torch's threads stop spinning, which they would do on our time.
     timings = side_by_side([ours, forms[best]], 0.4, between=partial(time.sleep, 0.05))
-    return report(work, size, *timings, f"torch {best}", target)
+    return report(work, size, *timings, f"{package} {best}", target)
 
 
 def label(settings):
@@ -123,6 +142,82 @@ def on_cpu(backend):
         for settings in ELEMENTWISE:
             ours, forms = Session(backend, settings, [(size,)]).step, torch_forms(settings, [(size,)], "cpu")
             compare(f"update: {label(settings)}", f"{size // 10**6}M", ours, forms, "torch")
+
+
+def package_forms(kind, shapes, **options):
+    """A step in each form that another package has of a rule."""
+    forms = {}
+    has_foreach = "foreach" in inspect.signature(kind).parameters
+    for form in ("plain", "foreach") if has_foreach else ("plain",):
+        tensors = [torch.randn(shape) for shape in shapes]
+        for tensor in tensors:
+            tensor.grad = torch.randn_like(tensor)
+        optimizer = kind(tensors, **options, **({"foreach": form == "foreach"} if has_foreach else {}))
+        if hasattr(optimizer, "train"):
+            optimizer.train()
+        forms[form] = optimizer.step
+    return forms
+
+
+def adam_then_average(size):
+    """torch's fused Adam, and then the one pass of its `AveragedModel`."""
+    step = torch_forms(ADAM, [(size,)], "cpu")["fused"]
+    ((tensor,),) = (group["params"] for group in step.args[0][0].param_groups)
+    average = torch.optim.swa_utils.get_ema_multi_avg_fn(0.999)
+    averaged = tensor.clone()
+
+    def both():
+        step()
+        average([averaged], [tensor], 1)
+
+    return {"fused": both}
+
+
+def beyond_torch(backend):
+    def row(
+        settings,
+        size,
+        shapes,
+        kind,
+    ):
+        options = {name: value for name, value in settings.items() if name != "name"}
+        forms = package_forms(kind, shapes, **options)
+        work = Session(backend, settings, shapes).step
+        compare(f"update: {label(settings)}", size, work, forms, 2.0, kind.__module__.partition(".")[0])
+
+    for size in (1_000_000, 25_000_000):
+        shown = f"{size // 10**6}M"
+        for settings, kind in BEYOND_TORCH:
+            row(settings, shown, [(size,)], kind)
+        averaging = Session(backend, ADAM, [(size,)], ema=0.999)
+        compare("update: adam with ema", shown, averaging.step, adam_then_average(size), 1.0)
+    soap(backend)
+
+
+def soap(backend):
+    """Ten steps at a time, since one in ten renews the bases. A run is too long for many turns."""
+
+    def ten(step):
+        for _ in range(10):
+            step()
+
+    for size, count, calls in (("1M in 4", 4, 5), ("25M in 96", 96, 1)):
+        shapes = [(512, 512)] * count
+        steps = [
+            Session(backend, {"name": "soap"}, shapes).step,
+            package_forms(pytorch_optimizer.SOAP, shapes)["plain"],
+        ]
+        for step in steps * 2:  # the eigendecomposition, and then compilation
+            step()
+        timings = [mean_ms(partial(ten, step), calls) for step in steps]
+        report("10 updates: soap", size, *timings, "pytorch_optimizer", 2.0)
+
+
+def mean_ms(work, calls):
+    start = time.perf_counter()
+    for _ in range(calls):
+        work()
+    return 1e3 * (time.perf_counter() - start) / calls
 
 
 def on_gpu(backend):
@@ -174,11 +269,16 @@ def on_either(backend, device):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("device", nargs="?", default="auto", help="auto, cuda[:N], numba or numpy")
-    backend = select(parser.parse_args().device, wait=True)
+    parser.add_argument("--beyond-torch", action="store_true", help="only the CPU rows of what torch lacks")
+    arguments = parser.parse_args()
+    backend = select(arguments.device, wait=True)
     device = "cpu" if backend.xp is np else backend.name
     print(f"{backend.name} ({backend.reason}), {CORES} cores, torch {torch.__version__}")
-    (on_cpu if device == "cpu" else on_gpu)(backend)
-    on_either(backend, device)
+    if not arguments.beyond_torch:
+        (on_cpu if device == "cpu" else on_gpu)(backend)
+        on_either(backend, device)
+    if device == "cpu":
+        beyond_torch(backend)
 
 
 if __name__ == "__main__":

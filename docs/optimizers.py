@@ -25,7 +25,8 @@ INTRODUCTION = """\
 Libraries that offer the same optimizer often compute different numbers. A `preset` picks one source's
 formula and defaults, by filling in the settings that you leave out. Hyperparameters carry torch's names
 under every preset. `ruder` is Sebastian Ruder's "An overview of gradient descent optimization
-algorithms", `torch_optimizer` is the package of that name, and `paper` is the paper of a federated rule.
+algorithms", `torch_optimizer` is the package of that name, `authors` is the code that a rule's authors
+published, and `paper` is the paper of a federated rule.
 Where a source has no default rate, as optax mostly has not, the tables show the one used here.
 
 In the formulas θ is a parameter, g its gradient and t the number of the update, from 1. State starts at
@@ -42,14 +43,22 @@ except where a rule says otherwise. Results too small for a normal float are sto
 `python examples/race.py` draws this through the service. Each rule has a rate of its own, so the picture
 shows behaviour and is no ranking."""
 
+CAUTION = """\
+### The cautious option
+
+`"cautious": true` (Liang et al. 2024) works with each rule whose table lists it, which are those with
+momentum. An element moves only if its step goes against its gradient. The others stay, and the steps that
+remain are divided by their share of the tensor, or by 0.001 if that is more. Decoupled weight decay and the
+state are as without it. It works on whole tensors, so it takes no sparse rows."""
+
 ADDING = """\
 ## Adding a rule
 
 Put one class in a new file under `workers/gradwire_workers/rules/optimizers/`; `lion.py` is a short
 example. It gives its `names` and presets, its settings as fields, its `state`, the `scalars` of each
 step, and `update` in elementwise NumPy, from which the Numba loop and the CUDA kernel are traced. A rule
-that needs norms adds `stages`, as `lamb.py` does. Then add a row to `tests/workers/rules/table.py` and run
-`python docs/optimizers.py`."""
+that needs norms or sums adds `stages`, as `lamb.py` and `prodigy.py` do.
+Then add a row to `tests/workers/rules/table.py` and run `python docs/optimizers.py`."""
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
@@ -117,6 +126,7 @@ def _rules() -> Iterator[str]:
             if name not in ("name", "preset", "lr")
         ),
     )
+    yield CAUTION
     for kind in kinds:
         yield f"### {kind.__name__}"
         yield from _described(kind)

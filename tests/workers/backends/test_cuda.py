@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from gradwire_workers.backends import select
-from gradwire_workers.backends.cuda.source import copy_source, sum_source, update_source
+from gradwire_workers.backends.cuda.source import copy_source, kernel_source, sum_source
 from gradwire_workers.rules import resolve
 from tests.workers.backends.variants import KERNELS
 from tests.workers.rules.trainer import Tensor
@@ -18,7 +18,7 @@ SOURCES = {
     "copy": copy_source(),
     "sum-float32": sum_source("float32"),
     "sum-float64": sum_source("float64"),
-    **{f"update-{i}": update_source(kernel.program) for i, kernel in enumerate(KERNELS)},
+    **{f"update-{i}": kernel_source(kernel.program) for i, kernel in enumerate(KERNELS)},
 }
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from gradwire_workers.backends import select
-from gradwire_workers.backends.kernels import first_kernel
+from gradwire_workers.backends.kernels import whole_kernel
 from gradwire_workers.backends.trace import trace
 from gradwire_workers.rules import resolve
 from tests.workers.rules.trainer import Tensor
@@ -20,7 +20,7 @@ def test_what_would_differ_between_backends_is_refused(function, says):
 
 
 def kernel(**settings):
-    return first_kernel(Tensor(select("numpy"), resolve(settings), [1.0]).update([1.0]))
+    return whole_kernel(Tensor(select("numpy"), resolve(settings), [1.0]).update([1.0]))
 
 
 def test_numbers_and_names_share_a_kernel_and_switches_do_not():

@@ -6,7 +6,7 @@ import numpy as np
 
 from gradwire_workers.backends.cpu.numpy_backend import NumpyBackend
 from gradwire_workers.rules import Rule, resolve
-from tests.workers.rules.table import TABLE
+from tests.workers.rules.table import CAUTIOUS_TABLE, TABLE
 from tests.workers.rules.trainer import Tensor
 
 
@@ -28,17 +28,23 @@ class _Recorder(NumpyBackend):
         self.kernels[kernel] = None
         return super()._kernel_loop(kernel)
 
+    def _terms_loop(self, kernel):
+        self.kernels[kernel] = None
+        return super()._terms_loop(kernel)
+
 
 def _distinct():
     recorder, variants = _Recorder(), []
-    rules = {str(row): resolve(row.settings) for row in TABLE}
+    rules = {str(row): resolve(row.settings) for row in TABLE + CAUTIOUS_TABLE}
     candidates = [Variant(label, rule, np.float32, False) for label, rule in rules.items()]
-    for name in ("adam", "rprop", "ftrl", "adafactor", "lamb", "muon"):  # between them, every operation
+    for name in ("adam", "rprop", "ftrl", "adafactor", "lamb", "muon", "prodigy"):  # every operation
         candidates.append(Variant(f"{name}-float64-wrapped", resolve({"name": name}), np.float64, True))
     candidates.append(Variant("adam-float32-wrapped", resolve({"name": "adam"}), np.float32, True))
     for variant in candidates:
         known, ones = len(recorder.kernels), np.ones((5, 5), variant.dtype)
-        Tensor(recorder, variant.rule, ones).step(ones, **variant.options(ones))
+        tensor = Tensor(recorder, variant.rule, ones)
+        for _ in range(2):  # SOAP's first update is not like the others.
+            tensor.step(ones, **variant.options(ones))
         if len(recorder.kernels) > known:
             variants.append(variant)
     return variants, list(recorder.kernels)

@@ -62,6 +62,19 @@ def adam_family(name, betas=(0.9, 0.999), eps=1e-8):
         )
 
 
+def ademamix(betas=(0.9, 0.999, 0.9999), alpha=2, alpha_warmup=1, beta3_warmup=1, eps=1e-8):
+    """Its authors publish no package. The warm-up of β3 is in the closed form of their paper."""
+    b1, b2, b3 = betas
+    m1 = m2 = v = step = 0
+    while True:
+        t, factor, g = yield step
+        share = min(1, t / beta3_warmup)
+        b3_t = np.exp(np.log(b1) * np.log(b3) / ((1 - share) * np.log(b3) + share * np.log(b1)))
+        m1, m2, v = b1 * m1 + (1 - b1) * g, b3_t * m2 + (1 - b3_t) * g, b2 * v + (1 - b2) * g**2
+        mix = m1 / (1 - b1**t) + min(t * alpha / alpha_warmup, alpha) * m2
+        step = 1e-3 * factor * mix / (np.sqrt(v / (1 - b2**t)) + eps)
+
+
 def fedavgm(momentum, lr=1):
     u = step = 0
     while True:
@@ -89,6 +102,8 @@ def fedopt(name, flower, betas=(0.9, 0.99), eps=1e-3):
 
 
 def _formula(row):
+    if row.name == "ademamix":
+        return ademamix(**row.options)
     if row.name == "adaptive_revision":  # with no delay
         return adagrad(**{"lr": 0.1, "eps": 0, "initial_accumulator_value": 1} | row.options)
     if row.name in ("fedavg", "fedavgm"):

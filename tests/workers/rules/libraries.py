@@ -10,10 +10,14 @@ from unittest import mock
 
 os.environ["KERAS_BACKEND"] = "torch"
 
+import adopt
 import jax
 import keras
 import numpy as np
 import optax
+import prodigyopt
+import pytorch_optimizer
+import schedulefree
 import torch
 import torch_optimizer
 
@@ -32,6 +36,11 @@ _SPELLINGS = {
         "adafactor.d": "clipping_threshold",
         "adafactor.scale_parameter": "multiply_by_parameter_scale",
         "muon.momentum": "beta",
+        "ademamix.betas": ("b1", "b2", "b3"),
+        "prodigy.betas": "betas",
+        "prodigy.d0": "estim_lr0",
+        "prodigy.d_coef": "estim_lr_coef",
+        "schedule_free_sgd.momentum": "b1",
     },
     "keras": {
         "lr": "learning_rate",
@@ -42,6 +51,19 @@ _SPELLINGS = {
         **{penalty: f"{penalty}_regularization_strength" for penalty in ("l1", "l2", "l2_shrinkage")},
     },
     "torch_optimizer": {"decoupled_weight_decay": "decouple_weight_decay"},
+    "authors": {
+        "decoupled_weight_decay": "decouple",
+        "max_precond_dim": "max_precondition_dim",
+        "normalize_grads": "normalize_gradient",
+    },
+}
+# SOAP's authors publish no package, so it comes from a collection of optimizers.
+AUTHORS = {
+    "adopt": adopt.ADOPT,
+    "prodigy": prodigyopt.Prodigy,
+    "schedule_free_adamw": schedulefree.AdamWScheduleFree,
+    "schedule_free_sgd": schedulefree.SGDScheduleFree,
+    "soap": pytorch_optimizer.SOAP,
 }
 
 
@@ -63,6 +85,11 @@ def _find(row, *modules):
 
 
 def torch_optimizer_for(row, tensors):
+    if row.preset == "authors":
+        optimizer = AUTHORS[row.name](tensors, **_options(row))
+        if row.name.startswith("schedule_free"):
+            optimizer.train()
+        return optimizer
     return _find(row, torch.optim if row.preset == "torch" else torch_optimizer)(tensors, **_options(row))
 
 
@@ -87,13 +114,19 @@ def in_torch(row, parameters, gradients, factors):
         yield [tensor.detach().numpy().copy() for tensor in tensors]
 
 
+def has_one_rate(row):
+    """optax's schedule-free functions take a number, and no schedule."""
+    return row.preset == "optax" and row.name.startswith("schedule_free")
+
+
 def in_optax(row, parameters, gradients, factors, *, lr):
     """optax has no default rate, so it is given ours."""
     options = _options(row)
     lr = options.pop("learning_rate", lr)
     with jax.enable_x64(True):
         rates = jax.numpy.array(factors) * lr
-        optimizer = _find(row, optax, optax.contrib)(lambda k: rates[k], **options)
+        rate = lr if has_one_rate(row) else lambda k: rates[k]
+        optimizer = _find(row, optax, optax.contrib)(rate, **options)
         tree = list(map(jax.numpy.array, parameters))
         state = optimizer.init(tree)
         path = []
@@ -125,6 +158,6 @@ def configuration(row):
     defaults = {
         name: each.default
         for name, each in arguments.items()
-        if name not in ("learning_rate", "dtype_momentum")
+        if name not in ("learning_rate", "dtype_momentum", "clip_value_fn")
     }
     return {"name": row.name, **defaults, **_options(row)}

@@ -17,6 +17,8 @@ class Row:
 
     @property
     def shapes(self):
+        if self.name == "soap":  # In any other shape, some of the first eigenvectors would be arbitrary.
+            return [(6, 5), (4, 4), (3, 2, 4), (2,)]
         return [(6, 5), (4, 7)] if self.name == "muon" else [(6, 5), (4, 7), (7, 2, 5), (9,), ()]
 
     def __str__(self):
@@ -37,6 +39,10 @@ MOMENTUM = {"momentum": 0.8}
 NESTEROV = {"nesterov": True}
 START = {"initial_accumulator_value": 0.01}
 PENALTIES = {"l1": 0.01, "l2": 0.1, "l2_shrinkage": 0.2, "beta": 0.3}
+CAUTIOUS = {"cautious": True}
+THREE_BETAS = {"betas": (0.8, 0.9, 0.95), "alpha": 3, "eps": 1e-5}
+AVERAGING = {"warmup_steps": 4, "weight_lr_power": 1.5}
+OFTEN = {"precondition_frequency": 3}
 SMALL_FACTORS = {"lr": 0.01, "min_dim_size_to_factor": 5}
 
 TABLE = [
@@ -90,9 +96,36 @@ TABLE = [
     *rows("qhm", "torch_optimizer", {}, MOMENTUM | DECAY | {"nu": 0.4}),
     *rows("qhadam", "torch_optimizer", {}, MOMENTS | DECOUPLED | {"nus": (0.7, 0.8)}),
     *rows("aggmo", "torch_optimizer", {}, BETAS | DECAY),
+    *rows("ademamix", "authors optax", {}),
+    *rows("ademamix", "authors", THREE_BETAS | {"alpha_warmup": 5, "beta3_warmup": 8}),
+    *rows("ademamix", "optax", THREE_BETAS | DECAY | {"eps_root": 1e-9}),
+    *rows("adopt", "authors optax", {}, MOMENTS),
+    *rows("adopt", "authors", TORCH, DECOUPLED),
+    *rows("adopt", "authors", {"clip_power": None}, theirs={"clip_lambda": None}),
+    *rows("adopt", "authors", {"clip_power": 0.5}, theirs={"clip_lambda": lambda step: step**0.5}),
+    *rows("adopt", "optax", NESTEROV),
+    *rows("adopt", "optax", {"clip_power": None}, theirs={"use_clipping": False}),
+    *rows("prodigy", "authors optax", {}, MOMENTS | DECAY | {"beta3": 0.7, "d0": 1e-3, "d_coef": 2}),
+    *rows("prodigy", "authors optax", {"safeguard_warmup": True}),
+    *rows("prodigy", "authors", {"growth_rate": 1.2, "use_bias_correction": True, "d_coef": 5}),
+    *rows("prodigy", "authors", DECAY | {"decoupled_weight_decay": False}),
+    *rows("schedule_free_sgd", "authors optax", {}, MOMENTUM | DECAY | AVERAGING),
+    *rows("schedule_free_adamw", "authors optax", {}, MOMENTS | DECAY | AVERAGING),
+    *rows("schedule_free_adamw", "authors", {"r": 0.5}),
+    *rows("soap", "authors", {}, OFTEN | MOMENTS | DECAY | {"shampoo_beta": 0.7, "maximize": True}),
+    *rows("soap", "authors", OFTEN | {"precondition_1d": True, "max_precond_dim": 5, "correct_bias": False}),
+    *rows("soap", "authors", {"normalize_grads": True}),
     *rows("fedavg", "paper flower", {}),
     *rows("fedavgm", "paper flower", {}, MOMENTUM | {"lr": 0.5}),
     *rows("fedadam", "paper flower", {}, MOMENTS),
     *rows("fedyogi", "paper flower", {}, MOMENTS),
     *rows("fedadagrad", "paper flower", {}, {"eps": 0.1}),
+]
+
+# No library has these. Their expected steps are those of the same row without `cautious`, masked.
+CAUTIOUS_TABLE = [
+    *rows("adamw", "torch", CAUTIOUS | DECAY),
+    *rows("sgd", "torch", CAUTIOUS | MOMENTUM | NESTEROV | {"maximize": True}),
+    *rows("lion", "keras", CAUTIOUS),
+    *rows("muon", "torch", CAUTIOUS),
 ]

@@ -1,5 +1,6 @@
 """Every row of the table against its source, in float64, with tiny gradients and a changing rate."""
 
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -7,19 +8,25 @@ import pytest
 import torch
 
 from gradwire_workers.backends import select
+from gradwire_workers.contract import VERBS
 from gradwire_workers.rules import catalog, resolve
-from gradwire_workers.session.settings import Settings
 from tests.workers.rules.formulas import by_formula
 from tests.workers.rules.libraries import (
+    AUTHORS,
     configuration,
+    has_one_rate,
     in_keras,
     in_optax,
     in_torch,
     torch_optimizer_for,
     torch_step,
 )
-from tests.workers.rules.table import TABLE
+from tests.workers.rules.table import CAUTIOUS_TABLE, TABLE
 from tests.workers.rules.trainer import Tensor
+
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:Gradients do not exist", "ignore::DeprecationWarning:keras", "ignore:::adopt.adopt"
+)
 
 BACKEND = select("numpy")
 FACTORS = [0.5, 1, 1, 0.25, 2, 0.1, 1, 0.7, 0.7, 1.5, 0.3, 1]
@@ -30,34 +37,45 @@ def problem(row):
     parameters = [random.normal(size=shape) for shape in row.shapes]
     scales = [10 ** random.uniform(-9, 0.5, shape) for shape in row.shapes]
     scales[1] *= 1e-6
+    if row.name == "soap":  # The eigenvectors of so uneven a gradient would be lost in rounding.
+        scales = [np.ones(shape) for shape in row.shapes]
     gradients = [
         [np.asarray(scale * random.normal(0.5, 1, scale.shape)) for scale in scales] for _ in FACTORS
     ]
-    if row.preset in ("torch", "torch_optimizer", "keras"):
+    in_package = row.preset == "authors" and row.name in ("adopt", "prodigy")
+    if in_package or row.preset in ("torch", "torch_optimizer", "keras"):
         gradients[3][0] = gradients[4][0] = None  # torch's count for this tensor stops; Keras's goes on
     return parameters, gradients
+
+
+def factors(row):
+    return [1] * len(FACTORS) if has_one_rate(row) else FACTORS
 
 
 def ours(row, parameters, gradients):
     rule = resolve(row.settings)
     tensors = [Tensor(BACKEND, rule, values) for values in parameters]
-    for step, (given, factor) in enumerate(zip(gradients, FACTORS, strict=True), 1):
+    for step, (given, factor) in enumerate(zip(gradients, factors(row), strict=True), 1):
         pairs = [pair for pair in zip(tensors, given, strict=True) if pair[1] is not None]
         assert all(BACKEND.run([tensor.update(g, lr=rule.lr * factor, step=step) for tensor, g in pairs]))
         yield tensors
 
 
-@pytest.mark.filterwarnings("ignore:Gradients do not exist", "ignore::DeprecationWarning:keras")
-@pytest.mark.parametrize("row", TABLE, ids=str)
-def test_each_element_follows_the_source(row):
-    parameters, gradients = problem(row)
+def in_source(row, parameters, gradients):
     source = {
         "torch": in_torch,
         "torch_optimizer": in_torch,
         "optax": partial(in_optax, lr=resolve(row.settings).lr),
         "keras": in_keras,
+        "authors": in_torch if row.name in AUTHORS else by_formula,
     }.get(row.preset, by_formula)
-    expected = [parameters, *source(row, parameters, gradients, FACTORS)]
+    return [parameters, *source(row, parameters, gradients, factors(row))]
+
+
+@pytest.mark.parametrize("row", TABLE, ids=str)
+def test_each_element_follows_the_source(row):
+    parameters, gradients = problem(row)
+    expected = in_source(row, parameters, gradients)
     actual = [[tensor.values for tensor in tensors] for tensors in ours(row, parameters, gradients)]
     for i in range(len(parameters)):
         path = np.array([step[i] for step in expected])
@@ -65,6 +83,44 @@ def test_each_element_follows_the_source(row):
         error = abs(np.array([step[i] for step in actual]) - path[1:]).max(axis=0)
         assert moved.any()
         np.testing.assert_array_less(error, 1e-5 * moved + 1e-14)  # 1e-14: rounding of parameters near 1
+
+
+@pytest.mark.parametrize("row", CAUTIOUS_TABLE, ids=str)
+def test_a_cautious_step_is_the_sources_step_masked_and_rescaled(row):
+    parameters, gradients = problem(row)
+    rule = resolve(row.settings)
+    # Without decay the source's steps do not depend on its parameters, so they can be masked afterwards.
+    options = {name: value for name, value in row.options.items() if name != "cautious"}
+    plain = replace(row, options=options | {"weight_decay": 0})
+    path = in_source(plain, [np.zeros(shape) for shape in row.shapes], gradients)
+    expected = list(parameters)
+    shares = []
+    for t, tensors in enumerate(ours(row, parameters, gradients)):
+        for i, g in enumerate(gradients[t]):
+            if g is not None:
+                step = path[t][i] - path[t + 1][i]
+                mask = step * (-g if rule.maximize else g) > 0
+                shares.append(mask.mean())
+                shrunk = expected[i] * (1 - rule.lr * FACTORS[t] * rule.weight_decay)
+                expected[i] = shrunk - step * mask / max(mask.mean(), 1e-3)
+            np.testing.assert_allclose(tensors[i].values, expected[i], rtol=0, atol=1e-9)
+    assert any(0 < share < 1 for share in shares)
+
+
+@pytest.mark.parametrize("row", [r for r in TABLE if r.preset == "authors" and "free" in r.name], ids=str)
+def test_schedule_free_rules_evaluate_their_authors_weights(row):
+    parameters, gradients = problem(row)
+    theirs = [torch.tensor(values, requires_grad=True) for values in parameters]
+    optimizer = torch_optimizer_for(row, theirs)
+    for given, factor in zip(gradients, FACTORS, strict=True):
+        optimizer.param_groups[0]["lr"] = optimizer.defaults["lr"] * factor
+        torch_step(row, optimizer, given)
+    optimizer.eval()
+    *_, tensors = ours(row, parameters, gradients)
+    for tensor, their in zip(tensors, theirs, strict=True):
+        state = [tensor.slots[name] for name in tensor.rule.state()]
+        evaluated = tensor.rule.evaluation(dict(tensor.progress.memory), tensor.parameter, *state)
+        np.testing.assert_allclose(evaluated, their.detach(), rtol=1e-12)
 
 
 @pytest.mark.parametrize("row", [row for row in TABLE if row.preset == "torch"], ids=str)
@@ -133,7 +189,7 @@ def test_momentum_that_starts_late_is_undamped_at_first_as_in_torch():
 )
 def test_a_librarys_own_configuration_gives_the_same_rule(row):
     ours = resolve(row.settings).settings()
-    given = Settings.parse({"optimizer": {**configuration(row), "preset": row.preset}})
+    given = VERBS["create"].fields.parse({"optimizer": {**configuration(row), "preset": row.preset}})
     theirs = resolve(given.optimizer).settings()
     assert theirs.pop("lr") == pytest.approx(ours.pop("lr"))  # Keras keeps it in float32.
     assert theirs == ours

@@ -29,7 +29,7 @@ class Tensor:
         rule, backend, dtype = self.rule, self.backend, self.parameter.dtype
         slots = rule.slots(self.parameter.shape)
         for name in slots.keys() - self.slots.keys():
-            self.slots[name] = backend.full(*slots[name], dtype)
+            self.slots[name] = backend.new_state(slots[name], self.parameter)
         step = step or self.progress.steps + 1
         scalars, self.progress = rule.plan(self.progress, step, rule.lr if lr is None else lr)
         return Update(

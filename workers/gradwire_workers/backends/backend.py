@@ -2,21 +2,22 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import lru_cache
 from itertools import accumulate, islice
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
 
-from gradwire_workers.backends.kernels import Job, first_jobs, later_job
+from gradwire_workers.backends.kernels import Job, whole_jobs
 from gradwire_workers.backends.update import Array, Update
-from gradwire_workers.rules.stages import Begin, Fused, Norms, Stages
+from gradwire_workers.backends.work import Launch, Total, average_job, work_of
+from gradwire_workers.rules import Slot
+from gradwire_workers.rules.stages import Across, Norms, Row
 
-# The one order of every sum of squares. An array is cut into blocks. In a block, lane j adds up elements
+# The one order of every sum. An array is cut into blocks. In a block, lane j adds up elements
 # j, j + LANES, ... in turn, and the upper half of the lanes is added to the lower until one is left.
 # The blocks' sums are then added in turn.
 BLOCK = 8192
@@ -33,7 +34,7 @@ class Blocks(NamedTuple):
 
 @lru_cache(16)
 def _blocks(sizes: tuple[int, ...]) -> Blocks:
-    counts = [-(-size // BLOCK) or 1 for size in sizes]
+    counts = [block_count(size) for size in sizes]
     return Blocks(sizes, [0, *accumulate(counts)], np.arange(len(sizes)).repeat(counts))
 
 
@@ -53,6 +54,15 @@ class Backend(ABC):
         with self.device(), np.errstate(over="ignore"):
             array = self._empty(shape, np.dtype(dtype))
             array.fill(array.dtype.type(fill))
+            return array
+
+    def new_state(self, slot: Slot, parameter: Array) -> Array:
+        """One array of the parameter's state, as it starts."""
+        if slot.fill != "parameter":
+            return self.full(slot.shape, slot.fill, parameter.dtype)
+        with self.device():
+            array = self._empty(slot.shape, parameter.dtype)
+            array[...] = parameter
             return array
 
     @abstractmethod
@@ -89,55 +99,68 @@ class Backend(ABC):
         One that is not leaves its parameter and state undefined.
         """
         for update in updates:
-            if update.rows is not None or not update.rule.elementwise:
+            if update.rows is not None or update.rule.has_stages:
                 return self._run_staged(updates)
-        return self._launch(first_jobs(updates), len(updates))
+        return self._launch(whole_jobs(updates), len(updates))
 
     def _run_staged(self, updates: Sequence[Update]) -> list[bool]:
         with self.device(), np.errstate(all="ignore"):
             rows = [None if update.rows is None else self.xp.asarray(update.rows) for update in updates]
             dense = list(map(_gather, updates, rows))
             finite = self._run_in_lockstep(dense)
-            for update, part, indices in zip(updates, dense, rows, strict=True):
+            averages = {}
+            for i, (update, part, indices) in enumerate(zip(updates, dense, rows, strict=True)):
                 if indices is not None:
                     for whole, piece in zip(_written(update), _written(part), strict=True):
                         whole[indices] = piece
+                    if update.average is not None and finite[i]:
+                        averages[i] = average_job(update)
+            for i, ok in zip(averages, self._launch(averages.values(), len(averages)), strict=True):
+                finite[i] = ok
             self._wait()
             return finite
 
     def _run_in_lockstep(self, updates: Sequence[Update]) -> list[bool]:
         """Takes every update one stage further at a time, so that they share launches."""
         finite = [True] * len(updates)
-        stages = [self._stages(update) for update in updates]
+        work = [work_of(update, self.xp) for update in updates]
         answers: dict[int, Any] = {i: None for i, update in enumerate(updates) if update.gradient.size}
+        waiting: dict[int, Across] = {}
         while answers:
             jobs: dict[int, Job] = {}
+            totals: dict[int, Job] = {}
             norms: dict[int, tuple[Array, ...]] = {}
             for i, answer in answers.items():
                 with suppress(StopIteration):
-                    match stages[i].send(answer):
-                        case Begin() as stage:
-                            (jobs[i],) = first_jobs([replace(updates[i], state=stage.arrays)])
-                        case Fused() as stage:
-                            jobs[i] = later_job(updates[i], stage)
+                    match work[i].send(answer):
+                        case Launch(job):
+                            jobs[i] = job
+                        case Total(job):
+                            totals[i] = job
                         case Norms() as stage:
                             norms[i] = stage.arrays
+                        case Across() as stage:
+                            waiting[i] = stage
             squares = iter(self.sum_squares([array for arrays in norms.values() for array in arrays]))
             answers = {i: list(map(math.sqrt, islice(squares, len(arrays)))) for i, arrays in norms.items()}
-            for i, lengths in answers.items():
-                finite[i] = all(map(math.isfinite, lengths))
+            answers |= zip(totals, self._totals(list(totals.values())), strict=True)
+            for i, numbers in answers.items():
+                finite[i] = all(map(math.isfinite, numbers))
             for i, ok in zip(jobs, self._launch(jobs.values(), len(jobs)), strict=True):
                 finite[i] = ok
                 answers[i] = None
             answers = {i: answer for i, answer in answers.items() if finite[i]}
+            if not answers:  # Only now has every tensor arrived that is going to.
+                answers = _meet(updates, waiting)
+                waiting = {}
         return finite
 
-    def _stages(self, update: Update) -> Stages:
-        if not update.rule.elementwise:
-            h = SimpleNamespace(**dict(zip(update.rule.scalar_names, update.scalars, strict=True)))
-            yield from update.rule.stages(h, self.xp, update.parameter, *update.state)
-        else:
-            yield Begin(*update.state)
+    def _totals(self, jobs: Sequence[Job]) -> list[list[float]]:
+        """The sum of each term of each job, in float64."""
+        if not jobs:
+            return []
+        # `cumsum` adds in turn, unlike `sum`.
+        return [(0.0 + sums.cumsum(axis=0)[-1]).tolist() for sums in self._block_totals(jobs)]
 
     def _wait(self) -> None:  # noqa: B027
         """Returns once the device has done all that `xp` was asked to."""
@@ -153,6 +176,14 @@ class Backend(ABC):
     def _block_sums(self, arrays: Sequence[Array], blocks: Blocks) -> np.ndarray:
         """The sum of squares of each block."""
 
+    @abstractmethod
+    def _block_totals(self, jobs: Sequence[Job]) -> list[np.ndarray]:
+        """For each job, a row for each block, with the sum of each term."""
+
+
+def block_count(size: int) -> int:
+    return -(-size // BLOCK) or 1
+
 
 def accumulate_in_pieces(step: int, total: Array, value: Array, base: Array | None, factor: float) -> None:
     with np.errstate(all="ignore"):
@@ -167,7 +198,7 @@ def accumulate_in_pieces(step: int, total: Array, value: Array, base: Array | No
 
 def staged(update: Update) -> bool:
     """Whether an update is more than one kernel."""
-    return update.rows is not None or not update.rule.elementwise
+    return update.rows is not None or update.rule.has_stages
 
 
 def _written(update: Update) -> tuple[Array, ...]:
@@ -178,4 +209,16 @@ def _gather(update: Update, rows: Array | None) -> Update:
     if rows is None:
         return update
     parameter, *state = (array.take(rows, axis=0) for array in _written(update))
-    return replace(update, parameter=parameter, state=tuple(state), rows=None)
+    return replace(update, parameter=parameter, state=tuple(state), rows=None, average=None)
+
+
+def _meet(updates: Sequence[Update], waiting: dict[int, Across]) -> dict[int, Any]:
+    """Answers each waiting update from the rows of its own session."""
+    meetings: dict[tuple[object, Callable[[list[Row]], Any]], list[int]] = {}
+    for i, stage in waiting.items():
+        meetings.setdefault((updates[i].step, stage.combine), []).append(i)
+    answers: dict[int, Any] = {}
+    for (_, combine), members in meetings.items():
+        # Sorted, so that the order of a request's names cannot change a bit.
+        answers |= dict.fromkeys(members, combine(sorted(waiting[i].row for i in members)))
+    return answers

@@ -1,42 +1,53 @@
-"""What every backend runs around a rule: clipping, noise and decay before it, the finite check after it."""
+"""From updates and stages to jobs: a traced kernel, with the arrays and scalars to run it on."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial, reduce
 from operator import and_
 from typing import Any
 
 import numpy as np
 
-from gradwire_workers.backends.trace import Program, trace
+from gradwire_workers.backends.trace import Program, trace, trace_terms
 from gradwire_workers.backends.update import Array, Update
+from gradwire_workers.backends.wrapper import Wrapper
 from gradwire_workers.rules import Rule
-from gradwire_workers.rules.stages import Fused, Value
+from gradwire_workers.rules.stages import Function, Fused, Sums, Traced, Value
 
-Function = Callable[..., tuple[Value, ...]]
+_WRAPPER_SCALARS = ("clip_value", "clip_scale", "average_share")
 
 
 class Kernel:
     """An elementwise function over arrays of one dtype, to be called as it is or compiled from `program`."""
 
     def __init__(self, function: Function, dtype: np.dtype, arrays: int, scalars: Sequence[str]) -> None:
-        self._function = function
+        self.function = function
         self._tiny = float(np.finfo(dtype).tiny)
         self._largest = float(np.finfo(dtype).max)
         self.scalars = (*scalars, "limit")
-        self.program = trace(self, dtype.name, arrays, self.scalars)
+        self.program = self._trace(dtype.name, arrays)
+
+    def _trace(self, dtype: str, arrays: int) -> Program:
+        return trace(self, dtype, arrays, self.scalars)
 
     def __call__(self, h: Any, *arrays: Value) -> tuple[dict[int, Value], Value]:
         """The new values of the arrays that change, and whether they are finite."""
         stores = {}
         checks = []
-        for index, (old, new) in enumerate(zip(arrays, self._function(h, *arrays), strict=True)):
+        for index, (old, new) in enumerate(zip(arrays, self.function(h, *arrays), strict=True)):
             if new is not old:
                 size = abs(new)
                 # Subnormals are slow on many CPUs, and momentum decays into them under zero gradients.
                 stores[index] = np.where(size < self._tiny, 0, new)
                 checks.append(size <= (self._largest if index else np.minimum(h.limit, self._largest)))
         return stores, reduce(and_, checks)
+
+
+class SumKernel(Kernel):
+    """Its function gives terms to add up, and nothing to store."""
+
+    def _trace(self, dtype: str, arrays: int) -> Program:
+        return trace_terms(self.function, dtype, arrays, self.scalars)
 
 
 Job = tuple[Kernel, tuple[Array, ...], tuple[float, ...]]
@@ -50,67 +61,88 @@ def _remember(form: tuple[object, ...], kernel: Kernel) -> Kernel:
     return _by_form.setdefault(form, _by_program.setdefault(kernel.program, kernel))
 
 
-def _wrapped(
-    rule: Rule, clipped: bool, scaled: bool, noisy: bool, h: Any, p: Value, gradient: Value, *rest: Value
-) -> tuple[Value, ...]:
-    noise, state = (rest[:1], rest[1:]) if noisy else ((), rest)
-    g = gradient
-    if clipped:
-        g = np.minimum(np.maximum(g, -h.clip_value), h.clip_value)
-    if scaled:
-        g = g * h.clip_scale
-    if noisy:
-        g = g + noise[0]
-    if rule.maximize:
-        g = -g
-    p, *new_state = rule.update(h, *rule.decay(h, p, g), *state)
-    return p, gradient, *noise, *new_state
+def _switches(update: Update) -> tuple[bool, bool, bool]:
+    return update.clip_value is not None, update.scale is not None, update.noise is not None
 
 
-def first_kernel(update: Update) -> Kernel:
-    """The rule's `update` inside its wrapper, which is all that an elementwise rule needs."""
+def _wrapped_arrays(update: Update, arrays: tuple[Array, ...], averaged: bool) -> tuple[Array, ...]:
+    noise = update.noise
+    given = (
+        (update.parameter, update.gradient) if noise is None else (update.parameter, update.gradient, noise)
+    )
+    return (*given, *arrays, update.average) if averaged else given + arrays
+
+
+def _wrapper_scalars(update: Update) -> tuple[float, ...]:
+    return update.clip_value or 0.0, update.scale or 0.0, update.average_share, update.limit
+
+
+def whole_kernel(update: Update) -> Kernel:
+    """The rule's `update` inside its wrapper, which is all that a rule without stages needs."""
     rule = update.rule
     p = update.parameter
-    noisy = update.noise is not None
-    form = (rule.form, p.itemsize, update.clip_value is not None, update.scale is not None, noisy)
+    averaged = update.average is not None
+    form = (rule.form, p.itemsize, _switches(update), averaged)
     kernel = _by_form.get(form)
     if kernel is None:
-        names = (*rule.scalar_names, "clip_value", "clip_scale")
-        arrays = 2 + noisy + len(update.state)
-        kernel = _remember(form, Kernel(partial(_wrapped, rule, *form[2:]), p.dtype, arrays, names))
+        wrapper = Wrapper(*_switches(update), decayed=False, cautious=False, averaged=averaged)
+        function = partial(wrapper.move, rule, rule.update)
+        arrays = len(_wrapped_arrays(update, update.state, averaged))
+        kernel = _remember(form, Kernel(function, p.dtype, arrays, (*rule.scalar_names, *_WRAPPER_SCALARS)))
     return kernel
 
 
-def first_jobs(updates: Iterable[Update]) -> Iterator[Job]:
-    """The first job of each update.
+def whole_jobs(updates: Iterable[Update]) -> Iterator[Job]:
+    """The one job of each update that has no stages.
 
     Neighbouring updates are mostly of one session. They then reuse the kernel and the tuple of scalars.
     """
     last: Update | None = None
     for update in updates:
-        p = update.parameter
-        noise = update.noise
+        averaged = update.average is not None
         alike = (
             last is not None
             and update.rule is last.rule
             and update.scale == last.scale
             and update.clip_value == last.clip_value
-            and noise is last.noise
-            and p.dtype is last.parameter.dtype
+            and update.average_share == last.average_share
+            and update.noise is last.noise
+            and update.parameter.dtype is last.parameter.dtype
         )
         if not alike:
-            kernel = first_kernel(update)
+            kernel = whole_kernel(update)
         if not (alike and last and update.scalars is last.scalars and update.limit == last.limit):
             last = update
-            scalars = (*update.scalars, update.clip_value or 0.0, update.scale or 0.0, update.limit)
-        given = (p, update.gradient) if noise is None else (p, update.gradient, noise)
-        yield kernel, given + update.state, scalars
+            scalars = update.scalars + _wrapper_scalars(update)
+        yield kernel, _wrapped_arrays(update, update.state, averaged), scalars
 
 
-def later_job(update: Update, stage: Fused) -> Job:
+def _form(rule: Rule, stage: Traced, first: Array) -> tuple[object, ...]:
+    # By its code, since two lambdas have one name.
+    return rule.form, first.itemsize, type(stage), stage.function.__code__, len(stage.arrays), *stage.scalars
+
+
+def wrapped_job(
+    update: Update, stage: Traced, *, decayed: bool = False, cautious: bool = False, averaged: bool = False
+) -> Job:
+    """The job of a stage whose function takes the parameter and the gradient."""
+    rule = update.rule
+    wrapper = Wrapper(*_switches(update), decayed, cautious, averaged)
+    arrays = _wrapped_arrays(update, stage.arrays, averaged)
+    form = (*_form(rule, stage, update.parameter), wrapper)
+    kernel = _by_form.get(form)
+    if kernel is None:
+        kind, method = (SumKernel, wrapper.terms) if isinstance(stage, Sums) else (Kernel, wrapper.move)
+        function = partial(method, rule, stage.function)
+        names = (*rule.scalar_names, *stage.scalars, *_WRAPPER_SCALARS)
+        kernel = _remember(form, kind(function, update.parameter.dtype, len(arrays), names))
+    return kernel, arrays, (*update.scalars, *stage.scalars.values(), *_wrapper_scalars(update))
+
+
+def bare_job(update: Update, stage: Fused) -> Job:
     rule = update.rule
     first = stage.arrays[0]
-    form = (rule.form, first.itemsize, stage.function.__qualname__, *stage.scalars)
+    form = _form(rule, stage, first)
     kernel = _by_form.get(form)
     if kernel is None:
         names = (*rule.scalar_names, *stage.scalars)

@@ -20,6 +20,8 @@ _DERIVED: dict[str, Callable[..., Any]] = {
     "sign": lambda a: np.where(a > 0, 1, np.where(a < 0, -1, a)),
 }
 
+Recorded = dict[tuple[str, tuple[str, ...]], str]  # the target of each operation and its operands
+
 
 class Line(NamedTuple):
     target: str
@@ -37,10 +39,11 @@ class Program(NamedTuple):
     lines: tuple[Line, ...]
     stores: tuple[tuple[int, str], ...]
     finite: str
+    terms: tuple[str, ...] = ()  # A program that has these adds them up, and stores nothing.
 
 
 class Symbol(NDArrayOperatorsMixin):
-    def __init__(self, name: str, lines: dict[tuple[str, tuple[str, ...]], str]) -> None:
+    def __init__(self, name: str, lines: Recorded) -> None:
         self.name = name
         self.lines = lines
 
@@ -72,11 +75,34 @@ def trace(
     function: Callable[..., tuple[Mapping[int, Any], Any]], dtype: str, arrays: int, scalars: Sequence[str]
 ) -> Program:
     """`function(h, *arrays)` gives the values to store, by array, and whether they are finite."""
-    recorded: dict[tuple[str, tuple[str, ...]], str] = {}
-    h = SimpleNamespace(**{name: Symbol(f"h{i}", recorded) for i, name in enumerate(scalars)})
-    stores, finite = function(h, *(Symbol(f"x{i}", recorded) for i in range(arrays)))
-    lines = tuple(Line(target, *work) for work, target in recorded.items())
-    read = {operand for line in lines for operand in line.operands}
-    loads = tuple(i for i in range(arrays) if f"x{i}" in read)
+    recorded: Recorded = {}
+    stores, finite = function(*_symbols(recorded, arrays, scalars))
     stored = tuple((i, value.name) for i, value in stores.items())
+    loads, lines = _needed(recorded, arrays, {finite.name, *(name for _, name in stored)})
     return Program(dtype, arrays, len(scalars), loads, lines, stored, finite.name)
+
+
+def trace_terms(
+    function: Callable[..., Sequence[Any]], dtype: str, arrays: int, scalars: Sequence[str]
+) -> Program:
+    """`function(h, *arrays)` gives terms to add up."""
+    recorded: Recorded = {}
+    terms = tuple(term.name for term in function(*_symbols(recorded, arrays, scalars)))
+    loads, lines = _needed(recorded, arrays, set(terms))
+    return Program(dtype, arrays, len(scalars), loads, lines, (), "", terms)
+
+
+def _symbols(recorded: Recorded, arrays: int, scalars: Sequence[str]) -> list[Any]:
+    h = SimpleNamespace(**{name: Symbol(f"h{i}", recorded) for i, name in enumerate(scalars)})
+    return [h, *(Symbol(f"x{i}", recorded) for i in range(arrays))]
+
+
+def _needed(recorded: Recorded, arrays: int, results: set[str]) -> tuple[tuple[int, ...], tuple[Line, ...]]:
+    """The arrays and the lines that the results depend on."""
+    needed = set(results)
+    lines = []
+    for (operation, operands), target in reversed(recorded.items()):
+        if target in needed:
+            needed.update(operands)
+            lines.append(Line(target, operation, operands))
+    return tuple(i for i in range(arrays) if f"x{i}" in needed), tuple(reversed(lines))

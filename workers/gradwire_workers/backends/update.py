@@ -23,3 +23,6 @@ class Update(msgspec.Struct, gc=False):
     scale: float | None = None
     noise: Array | None = None
     rows: np.ndarray | None = None  # sorted and unique; gradient and noise then have one row an index
+    average: Array | None = None  # moves by `average_share` of its way to the new parameter, in every row
+    average_share: float = 0.0
+    step: object = None  # one object for the updates of one session's step, whose rules may share sums

@@ -79,10 +79,11 @@ def plan(session: Session, inputs: Inputs, fields: requests.Step, staleness: int
     progress = dict(session.progress)
     for (group, extra, before), names in _alike(session, inputs, fields).items():
         rule, lr = (base_rule, unscaled_lr) if (group, extra) == (0, None) else rule_of(group, extra)
-        sparse = () if rule.elementwise else inputs["rows"].keys() & names
+        sparse = inputs["rows"].keys() & names if rule.has_stages else ()
         if sparse:
+            which = f"cautious {rule.name}" if rule.is_cautious else rule.name
             raise Invalid(
-                f"rows {quoted(min(sparse))}: {rule.name} works on whole tensors; send a dense gradient"
+                f"rows {quoted(min(sparse))}: {which} works on whole tensors; send a dense gradient"
             )
         scalars, after = rule.plan(before, k + 1, lr * settings.lr_scale)
         tensor_groups.append(TensorGroup(rule.key, scalars, names))

@@ -3,7 +3,7 @@
 from typing import Any, Literal, Self
 
 import numpy as np
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
 from gradwire_workers.rules.named import Decay
 from gradwire_workers.rules.rule import Memory, Rule, Scalars
@@ -32,7 +32,19 @@ def moment_weights(beta: float, t: int, nesterov: bool) -> tuple[float, float]:
     return 1 / (1 - beta**t), 0.0
 
 
-class HeavyBall(Rule):
+class Cautious(Rule):
+    """A rule with momentum. Its new parameter must be the old one less a step that does not read it."""
+
+    cautious: bool = Field(
+        False, description="Moves only the elements whose step goes against g, and those further."
+    )
+
+    @property
+    def is_cautious(self) -> bool:
+        return self.cautious
+
+
+class HeavyBall(Cautious):
     """A rule that passes its direction through a momentum buffer."""
 
     momentum: NonNegative = 0.0
@@ -61,7 +73,7 @@ class HeavyBall(Rule):
         return p - h.pace * (push + h.momentum * b if self.nesterov else b), b
 
 
-class Moments(Rule):
+class Moments(Cautious):
     """A rule that divides a running mean of the gradient by the root of a running mean of squares."""
 
     betas: tuple[Decay, Decay] = (0.9, 0.999)

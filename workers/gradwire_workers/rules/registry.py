@@ -20,6 +20,7 @@ from gradwire_workers.runtime.schema import quoted, suggestion, unboxed
 CONVENTIONS: dict[str, dict[str, Any]] = {
     "torch": {"clip_eps": 1e-6},
     "torch_optimizer": {"clip_eps": 1e-6},
+    "authors": {"clip_eps": 1e-6},
     "optax": {"step_count": "shared"},
     "keras": {"step_count": "shared", "decoupled_weight_decay": True},
     "flower": {"step_count": "shared"},

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 import msgspec
@@ -17,13 +17,14 @@ from gradwire_workers.runtime.schema import NonNegative
 Memory = dict[str, float]
 Scalars = dict[str, float]
 Shape = tuple[int, ...]
+Fill = float | Literal["parameter"]  # a number for every element, or a copy of the parameter
 
 
 class Slot(NamedTuple):
     """One array of a tensor's optimizer state, and the value that it starts at."""
 
     shape: Shape
-    fill: float
+    fill: Fill
 
 
 class Progress(msgspec.Struct, frozen=True):
@@ -50,6 +51,7 @@ class Rule(Named):
     # Such a rule keeps `gradient_sum`. Before a stale step, the session fills its `backlog` with the growth
     # of that sum since the step's base, and `update` sets it back to zero.
     delay_tolerant: ClassVar[bool] = False
+    averages: ClassVar[bool] = False  # The weights to evaluate are not those that take the gradients.
     fixed: ClassVar[tuple[str, ...]] = ("name", "preset")
 
     preset: str = Field(description="Whose formula and defaults fill the settings that were not given.")
@@ -64,7 +66,7 @@ class Rule(Named):
     )
     clip_eps: NonNegative = Field(0.0, description="Added to the norm that norm clipping divides by.")
 
-    def state(self) -> dict[str, float]:
+    def state(self) -> Mapping[str, Fill]:
         """The arrays that `update` takes after the gradient, with the value that each starts at."""
         return {}
 
@@ -89,6 +91,19 @@ class Rule(Named):
         if not self.weight_decay:
             return p, g
         return (h.shrink * p, g) if self.decoupled_weight_decay else (p, g + h.weight_decay * p)
+
+    def evaluation(self, memory: Memory, p: Value, /, *state: Value) -> Value:
+        """The weights to evaluate, for a rule that `averages`. It takes whole arrays, and changes none."""
+        raise NotImplementedError
+
+    @property
+    def is_cautious(self) -> bool:
+        return False
+
+    @cached_property
+    def has_stages(self) -> bool:
+        """Whether an update takes more than one pass, and so needs the whole tensor."""
+        return not self.elementwise or self.is_cautious
 
     @property
     def exact(self) -> bool:
@@ -130,7 +145,7 @@ class Rule(Named):
     def form(self) -> str:
         """All that `update` may branch on: rules of one form share their kernels."""
         settings = (getattr(self, name) for name in self.__pydantic_fields__ if name not in _NOT_FORM)
-        return repr((type(self), self.exact, *map(_switch, settings)))
+        return repr((_identity(type(self)), self.exact, *map(_switch, settings)))
 
     def respelled(self, overrides: Mapping[str, Any], where: str = "optimizer") -> dict[str, Any]:
         """Overrides in our names, whichever of its preset's names they have."""
@@ -151,6 +166,12 @@ class Rule(Named):
 
 
 _NOT_FORM = frozenset(("name", "preset", "lr", "step_count", "clip_eps"))
+
+
+@cache
+def _identity(kind: type) -> int:
+    """Tells a class from a later one of its name. The cache keeps it alive, so its id is never reused."""
+    return id(kind)
 
 
 def _switch(value: object) -> object:

@@ -1,12 +1,16 @@
-"""The steps of a rule that needs norms or matrix products.
+"""The steps of a rule that needs sums, norms or matrix products.
 
 Such a rule is a generator that yields these, so that a backend can take each step for many tensors at once.
+A stage's `function` is elementwise, and is traced as `update` is. Its `h` holds the rule's scalars and the
+stage's own.
 """
 
 from collections.abc import Callable, Generator
 from typing import Any
 
 Value = Any  # an array, or the symbol that stands for one element while a rule is traced
+Function = Callable[..., tuple[Value, ...]]
+Row = tuple[float, ...]
 
 
 class Begin:
@@ -16,16 +20,26 @@ class Begin:
         self.arrays = arrays
 
 
-class Fused:
-    """Runs `function(h, *arrays)`, which is elementwise and returns a new value for each array.
-
-    `h` holds the rule's scalars and these further ones.
-    """
-
-    def __init__(self, function: Callable[..., tuple[Value, ...]], *arrays: Value, **scalars: float) -> None:
+class Traced:
+    def __init__(self, function: Function, *arrays: Value, **scalars: float) -> None:
         self.function = function
         self.arrays = arrays
         self.scalars = scalars
+
+
+class Fused(Traced):
+    """Runs `function(h, *arrays)`, which returns a new value for each array."""
+
+
+class Sums(Traced):
+    """Is answered with the sum of each term that `function(h, p, g, *arrays)` returns. It writes nothing."""
+
+
+class Move(Traced):
+    """Runs `function(h, p, g, *arrays)`, which returns the parameter's last value and one for each array.
+
+    It applies weight decay, unless `Begin` has.
+    """
 
 
 class Norms:
@@ -35,8 +49,19 @@ class Norms:
         self.arrays = arrays
 
 
-Stages = Generator[Begin | Fused | Norms, list[float], None]
+class Across:
+    """Meets the other tensors of the session's step that yield the same `combine`.
+
+    Each brings a row of numbers. All are answered with `combine(rows)`, for the rows in sorted order.
+    """
+
+    def __init__(self, combine: Callable[[list[Row]], Any], *row: float) -> None:
+        self.combine = combine
+        self.row = row
 
 
-def descend(h: Any, p: Value, direction: Value) -> tuple[Value, ...]:
+Stages = Generator[Begin | Fused | Sums | Move | Norms | Across, Any, None]
+
+
+def descend(h: Any, p: Value, g: Value, direction: Value) -> tuple[Value, ...]:
     return p - h.length * direction, direction

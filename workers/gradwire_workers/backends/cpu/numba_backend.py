@@ -34,6 +34,9 @@ class NumbaBackend(NumpyBackend):
     def _kernel_loop(self, kernel: Kernel) -> Callable[..., bool]:
         return self._loops.get(kernel) or self._start(kernel, super()._kernel_loop(kernel), "kernel_loop")
 
+    def _terms_loop(self, kernel: Kernel) -> Callable[..., None]:
+        return self._loops.get(kernel) or self._start(kernel, super()._terms_loop(kernel), "terms_loop")
+
     def _sum_loop(self, dtype: np.dtype) -> Loop:
         return self._loops.get(dtype) or self._start(dtype, super()._sum_loop(dtype), "sum_loop")
 

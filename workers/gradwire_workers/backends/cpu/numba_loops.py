@@ -1,6 +1,6 @@
 """Compiles the Numba backend's loops. None uses fast-math, which would change bits and hide NaN."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from typing import Any
 
@@ -47,34 +47,74 @@ def _compile(function: Callable[..., Any], *types: Any) -> Callable[..., Any]:
 _alive: list[object] = []  # an entry point does not keep its machine code from being freed
 
 
-def _source(program: Program) -> str:
-    arrays = [f"a{i}" for i in range(program.arrays)]
-    scalars = range(program.scalars)
-    element = [
+def _indented(lines: Iterable[str], depth: int = 1) -> list[str]:
+    return ["    " * depth + line for line in lines]
+
+
+def _element(program: Program) -> list[str]:
+    """The arithmetic of element `i`."""
+    return [
         *(f"x{i} = a{i}[i]" for i in program.loads),
         *(f"{line.target} = {_OPERATIONS[line.operation].format(*line.operands)}" for line in program.lines),
-        *(f"a{i}[i] = {value}" for i, value in program.stores),
-        f"failed = np.int32(failed + np.int32(not {program.finite}))",  # an early return would not vectorize
     ]
-    body = [
-        f"if {' or '.join(f'{array}.size != a0.size' for array in arrays[1:])}:",
+
+
+def _compile_source(program: Program, body: list[str], outs: Sequence[str] = ()) -> Callable[..., Any]:
+    """A function of the float64 `outs`, and of the program's arrays and scalars."""
+    arrays = [f"a{i}" for i in range(program.arrays)]
+    scalars = range(program.scalars)
+    start = [
+        f"if {' or '.join(f'{array}.size != a0.size' for array in arrays)}:",
         "    raise ValueError('the arrays of an update differ in size')",
         *(f"h{i} = real(s{i})" for i in scalars),
-        "failed = np.int32(0)",
-        "for i in range(a0.size):",
-        *(f"    {line}" for line in element),
-        "return not failed",
     ]
-    return "\n    ".join([f"def loop({', '.join([*arrays, *(f's{i}' for i in scalars)])}):", *body])
+    head = f"def loop({', '.join([*outs, *arrays, *(f's{i}' for i in scalars)])}):"
+    namespace: dict[str, Any] = {"np": np, "real": np.dtype(program.dtype).type}
+    # The source is made of the tracer's own names, never of a user's text.
+    exec("\n".join([head, *_indented(start + body)]), namespace)
+    types = [_flat(np.float64)] * len(outs) + [_flat(program.dtype)] * program.arrays
+    return _compile(namespace["loop"], *types, *[numba.float64] * program.scalars)
 
 
 @cache
 def kernel_loop(kernel: Kernel) -> Callable[..., bool]:
     program = kernel.program
-    namespace: dict[str, Any] = {"np": np, "real": np.dtype(program.dtype).type}
-    exec(_source(program), namespace)  # made of the tracer's own names, never of a user's text
-    types = [_flat(program.dtype)] * program.arrays + [numba.float64] * program.scalars
-    return _compile(namespace["loop"], *types)
+    element = [
+        *_element(program),
+        *(f"a{i}[i] = {value}" for i, value in program.stores),
+        f"failed = np.int32(failed + np.int32(not {program.finite}))",  # an early return would not vectorize
+    ]
+    body = ["failed = np.int32(0)", "for i in range(a0.size):", *_indented(element), "return not failed"]
+    return _compile_source(program, body)
+
+
+@cache
+def terms_loop(kernel: Kernel) -> Callable[..., None]:
+    program = kernel.program
+    count = len(program.terms)
+    element = [
+        "i = np.uint64(start + j)",
+        *_element(program),
+        *(f"lanes[np.uint64({k * LANES} + j)] += np.float64({term})" for k, term in enumerate(program.terms)),
+    ]
+    body = [
+        f"lanes = np.empty({count * LANES})",
+        f"for block in range(sums.size // {count}):",
+        f"    for j in range({count * LANES}):",
+        "        lanes[j] = 0.0",
+        f"    stop = min(a0.size, (block + 1) * {BLOCK})",
+        f"    for start in range(block * {BLOCK}, stop, {LANES}):",
+        f"        for j in range(min({LANES}, stop - start)):",
+        *_indented(element, 3),
+        f"    for k in range({count}):",
+        f"        half = {LANES // 2}",
+        "        while half:",
+        f"            for j in range(k * {LANES}, k * {LANES} + half):",
+        "                lanes[np.uint64(j)] += lanes[np.uint64(j + half)]",
+        "            half //= 2",
+        f"        sums[block * {count} + k] = lanes[k * {LANES}]",
+    ]
+    return _compile_source(program, body, outs=["sums"])
 
 
 def _sum_blocks(array: np.ndarray, sums: np.ndarray) -> None:

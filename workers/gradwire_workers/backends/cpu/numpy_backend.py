@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from gradwire_workers.backends.backend import BLOCK, LANES, Backend, Blocks, accumulate_in_pieces
+from gradwire_workers.backends.backend import BLOCK, LANES, Backend, Blocks, accumulate_in_pieces, block_count
 from gradwire_workers.backends.cpu.threads import SMALL, spread
 from gradwire_workers.backends.kernels import Job, Kernel
 from gradwire_workers.backends.update import Array
@@ -17,11 +17,15 @@ _PIECE = 4 * BLOCK
 Loop = Callable[[np.ndarray, np.ndarray], object]  # reads the first flat array and fills the second
 
 
-def _apply(kernel: Kernel, *arguments: Array) -> bool:
+def _unpacked(kernel: Kernel, arguments: Sequence[Array]) -> tuple[SimpleNamespace, Sequence[Array]]:
     arrays = arguments[: kernel.program.arrays]
-    scalars = arguments[kernel.program.arrays :]
+    scalars = np.array(arguments[kernel.program.arrays :], arrays[0].dtype)
+    return SimpleNamespace(**dict(zip(kernel.scalars, scalars, strict=True))), arrays
+
+
+def _apply(kernel: Kernel, *arguments: Array) -> bool:
     with np.errstate(all="ignore"):
-        h = SimpleNamespace(**dict(zip(kernel.scalars, np.array(scalars, arrays[0].dtype), strict=True)))
+        h, arrays = _unpacked(kernel, arguments)
         for start in range(0, arrays[0].size, _PIECE):
             pieces = [array[start : start + _PIECE] for array in arrays]
             stores, finite = kernel(h, *pieces)
@@ -32,17 +36,38 @@ def _apply(kernel: Kernel, *arguments: Array) -> bool:
     return True
 
 
+def _add_terms(kernel: Kernel, sums: np.ndarray, *arguments: Array) -> None:
+    with np.errstate(all="ignore"):
+        h, arrays = _unpacked(kernel, arguments)
+        rows = sums.reshape(-1, len(kernel.program.terms))
+        for start in range(0, arrays[0].size, _PIECE):
+            pieces = [array[start : start + _PIECE] for array in arrays]
+            size = pieces[0].size
+            for index, term in enumerate(kernel.function(h, *pieces)):
+                padded = _padding(size)
+                padded.ravel()[:size] = term
+                rows[start // BLOCK : (start + _PIECE) // BLOCK, index] = _folded(padded)
+
+
 def _sum_blocks(array: np.ndarray, sums: np.ndarray) -> None:
     with np.errstate(all="ignore"):
         for first in range(0, len(sums), 8):
             piece = array[first * BLOCK : (first + 8) * BLOCK]
-            out = sums[first : first + 8]
-            squares = np.zeros((len(out), -(-min(piece.size, BLOCK) // LANES), LANES))
+            squares = _padding(piece.size)
             np.square(piece, out=squares.ravel()[: piece.size], dtype=np.float64)
-            lanes = squares.sum(axis=1)  # NumPy adds in turn along any axis but the last
-            while half := lanes.shape[1] // 2:
-                lanes = lanes[:, :half] + lanes[:, half:]
-            out[:] = lanes[:, 0]
+            sums[first : first + 8] = _folded(squares)
+
+
+def _padding(size: int) -> np.ndarray:
+    """Zeros with room for so many terms, by block, turn and lane."""
+    return np.zeros((block_count(size), -(-min(size, BLOCK) // LANES), LANES))
+
+
+def _folded(terms: np.ndarray) -> np.ndarray:
+    lanes: np.ndarray = terms.sum(axis=1)  # NumPy adds in turn along any axis but the last
+    while half := lanes.shape[1] // 2:
+        lanes = lanes[:, :half] + lanes[:, half:]
+    return lanes[:, 0]
 
 
 def _copy(source: np.ndarray, target: np.ndarray) -> None:
@@ -63,6 +88,10 @@ class NumpyBackend(Backend):
     def _kernel_loop(self, kernel: Kernel) -> Callable[..., bool]:
         """A function of the flat arrays and then the scalars."""
         return partial(_apply, kernel)
+
+    def _terms_loop(self, kernel: Kernel) -> Callable[..., None]:
+        """A function of the flat sums that it fills, the flat arrays and the scalars."""
+        return partial(_add_terms, kernel)
 
     def _sum_loop(self, dtype: np.dtype) -> Loop:
         return _sum_blocks
@@ -137,6 +166,21 @@ class NumpyBackend(Backend):
             self._sum_loop(array.dtype)(array, out)
 
         spread(work, blocks.sizes)
+        return sums
+
+    def _block_totals(self, jobs: Sequence[Job]) -> list[np.ndarray]:
+        sizes = [arrays[0].size for _, arrays, _ in jobs]
+        sums = [
+            np.zeros((block_count(arrays[0].size), len(kernel.program.terms))) for kernel, arrays, _ in jobs
+        ]
+
+        def work(i: int, part: slice | None) -> None:
+            kernel, arrays, scalars = jobs[i]
+            out = sums[i][part.start // BLOCK : part.stop // BLOCK] if part else sums[i]
+            flat = [array.ravel()[part or slice(None)] for array in arrays]
+            self._terms_loop(kernel)(out.ravel(), *flat, *scalars)
+
+        spread(work, sizes)
         return sums
 
     def _launch(self, jobs: Iterable[Job], count: int) -> list[bool]:

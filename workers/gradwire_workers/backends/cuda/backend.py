@@ -2,17 +2,18 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import accumulate
 from struct import Struct
 
 import cupy
 import numpy as np
 
-from gradwire_workers.backends.backend import Backend, Blocks, staged
+from gradwire_workers.backends.backend import Backend, Blocks, block_count, staged
 from gradwire_workers.backends.cpu.numba_backend import NumbaBackend
 from gradwire_workers.backends.cuda.launch import Compiled, Launches, pinned
-from gradwire_workers.backends.cuda.source import sum_source, update_source
+from gradwire_workers.backends.cuda.source import kernel_source, sum_source
 from gradwire_workers.backends.cuda.transfer import Transfers
-from gradwire_workers.backends.kernels import Job, Kernel, first_kernel
+from gradwire_workers.backends.kernels import Job, Kernel, whole_kernel
 from gradwire_workers.backends.update import Array, Update
 
 # How the runtime, the driver and cuBLAS say what CuPy's own allocator raises MemoryError for.
@@ -22,7 +23,7 @@ _NO_MEMORY = ("cudaErrorMemoryAllocation", "CUDA_ERROR_OUT_OF_MEMORY", "CUBLAS_S
 # launch a kernel, and the device works on the start of a large one while the host prepares the rest.
 _FIRST_WAVE = 1 << 22
 
-_Columns = tuple[list[int], list[int], list[Array], list[bytes]]  # sizes, flags' addresses, arrays, scalars
+_Columns = tuple[list[int], list[int], list[Array], list[bytes]]  # sizes, `out` addresses, arrays, scalars
 
 
 class CudaBackend(Backend):
@@ -65,7 +66,7 @@ class CudaBackend(Backend):
 
     def ready(self, updates: Sequence[Update]) -> bool:
         return all(
-            _variant(update) in self._staged if staged(update) else first_kernel(update) in self._compiled
+            _variant(update) in self._staged if staged(update) else whole_kernel(update) in self._compiled
             for update in updates
         )
 
@@ -88,12 +89,25 @@ class CudaBackend(Backend):
         with self.device(), Launches() as launches:
             failed, address = pinned(count, np.bool_)
             failed.fill(False)
-            for kernel, (sizes, flags, arrays, scalars) in _waves(jobs, address):
-                if kernel not in self._compiled:
-                    self._compiled.setdefault(kernel, Compiled(update_source(kernel.program)))
-                addresses = [array.data.ptr for array in arrays]
-                launches.launch(self._compiled[kernel], sizes, flags, addresses, b"".join(scalars))
+            self._start(launches, jobs, range(address, address + count))
         return (~failed).tolist()  # type: ignore[no-any-return]
+
+    def _block_totals(self, jobs: Sequence[Job]) -> list[np.ndarray]:
+        shapes = [(block_count(arrays[0].size), len(kernel.program.terms)) for kernel, arrays, _ in jobs]
+        starts = [0, *accumulate(blocks * terms for blocks, terms in shapes)]
+        with self.device(), Launches() as launches:
+            sums, address = pinned(starts.pop(), np.float64)
+            sums.fill(0)
+            self._start(launches, jobs, [address + 8 * start for start in starts])
+        return [part.reshape(shape) for part, shape in zip(np.split(sums, starts[1:]), shapes, strict=True)]
+
+    def _start(self, launches: Launches, jobs: Iterable[Job], outs: Iterable[int]) -> None:
+        """Launches the jobs. Each reports to its address in `outs`."""
+        for kernel, (sizes, own_outs, arrays, scalars) in _waves(jobs, outs):
+            if kernel not in self._compiled:
+                self._compiled.setdefault(kernel, Compiled(kernel_source(kernel.program)))
+            addresses = [array.data.ptr for array in arrays]
+            launches.launch(self._compiled[kernel], sizes, own_outs, addresses, b"".join(scalars))
 
     def _block_sums(self, arrays: Sequence[Array], blocks: Blocks) -> np.ndarray:
         starts = blocks.starts
@@ -109,16 +123,16 @@ class CudaBackend(Backend):
         return sums
 
 
-def _waves(jobs: Iterable[Job], first_flag: int) -> Iterator[tuple[Kernel, _Columns]]:
+def _waves(jobs: Iterable[Job], outs: Iterable[int]) -> Iterator[tuple[Kernel, _Columns]]:
     """Gathers the jobs of each kernel for one launch."""
     tables: dict[Kernel, _Columns] = {}
     waiting = 0
     wave = _FIRST_WAVE
     last_kernel = None
     last_scalars = None
-    for flag, (kernel, arrays, scalars) in enumerate(jobs, first_flag):
+    for out, (kernel, arrays, scalars) in zip(outs, jobs, strict=True):
         if kernel is not last_kernel:
-            sizes, flags, all_arrays, all_scalars = tables.setdefault(kernel, ([], [], [], []))
+            sizes, all_outs, all_arrays, all_scalars = tables.setdefault(kernel, ([], [], [], []))
             last_kernel = kernel
             pack = Struct(f"{len(scalars)}d").pack
         if scalars is not last_scalars:
@@ -126,7 +140,7 @@ def _waves(jobs: Iterable[Job], first_flag: int) -> Iterator[tuple[Kernel, _Colu
             packed = pack(*scalars)
         size = arrays[0].size
         sizes.append(size)
-        flags.append(flag)
+        all_outs.append(out)
         all_arrays += arrays
         all_scalars.append(packed)
         waiting = waiting + size
@@ -141,5 +155,5 @@ def _waves(jobs: Iterable[Job], first_flag: int) -> Iterator[tuple[Kernel, _Colu
 
 def _variant(update: Update) -> tuple[object, ...]:
     """What decides which kernels, CuPy's own included, the stages of an update need."""
-    options = update.clip_value is None, update.scale is None, update.noise is None
+    options = update.clip_value is None, update.scale is None, update.noise is None, update.average is None
     return update.rule.form, update.parameter.itemsize, update.parameter.ndim, len(update.state), *options

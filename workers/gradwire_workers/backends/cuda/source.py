@@ -100,20 +100,24 @@ def _real(dtype: str) -> str:
     return "float" if dtype == "float32" else "double"
 
 
-@cache
-def update_source(program: Program) -> Source:
-    """Runs a traced program, and sets the byte at `out` if a result is not finite."""
-    arrays = range(program.arrays)
-    stored = [i for i, _ in program.stores]
-    lines = [
+def _arithmetic(program: Program) -> list[str]:
+    """From an element's `x0`, `x1`, ... to the program's results."""
+    return [
         *(f"real h{i}; convert(row.h[{i}], h{i});" for i in range(program.scalars)),
         *(
             f"const {'bool' if line.operation in CONDITIONS else 'real'} {line.target} = "
             f"{_OPERATIONS[line.operation].format(*line.operands)};"
             for line in program.lines
         ),
-        *(f"x{i} = {value};" for i, value in program.stores),
     ]
+
+
+@cache
+def update_source(program: Program) -> Source:
+    """Runs a traced program, and sets the byte at `out` if a result is not finite."""
+    arrays = range(program.arrays)
+    stored = [i for i, _ in program.stores]
+    lines = [*_arithmetic(program), *(f"x{i} = {value};" for i, value in program.stores)]
     element = "\n    ".join(lines)
     helpers = f"""
 template <int N> struct alignas(N * sizeof(real)) Pack {{ real x[N]; }};
@@ -166,6 +170,44 @@ def sum_source(dtype: str) -> Source:
     }}
     if (threadIdx.x == 0) ((double *)row.out)[block] = lanes[0];"""
     return _source(_real(dtype), 1, 0, BLOCK, LANES, "", body)
+
+
+@cache
+def terms_source(program: Program) -> Source:
+    """Writes each block's sum of each term to the doubles at `out`. Each thread is one lane."""
+    count = len(program.terms)
+    lines = [
+        *(f"const real x{i} = row.a[{i}][start + i];" for i in program.loads),
+        *_arithmetic(program),
+        "double term;",
+        *(
+            f"convert({name}, term); own[{k}] = ieee_add(own[{k}], term);"
+            for k, name in enumerate(program.terms)
+        ),
+    ]
+    element = "\n        ".join(lines)
+    body = f"""
+    __shared__ double lanes[{count}][{LANES}];
+    double own[{count}] = {{}};
+    #pragma unroll 4
+    for (int i = threadIdx.x; i < size; i += {LANES}) {{
+        {element}
+    }}
+    const int lane = threadIdx.x;
+    for (int k = 0; k < {count}; k++) lanes[k][lane] = own[k];
+    for (int half = {LANES // 2}; half; half /= 2) {{
+        __syncthreads();
+        if (lane < half)
+            for (int k = 0; k < {count}; k++)
+                lanes[k][lane] = ieee_add(lanes[k][lane], lanes[k][lane + half]);
+    }}
+    if (lane == 0)
+        for (int k = 0; k < {count}; k++) ((double *)row.out)[block * {count} + k] = lanes[k][0];"""
+    return _source(_real(program.dtype), program.arrays, program.scalars, BLOCK, LANES, "", body)
+
+
+def kernel_source(program: Program) -> Source:
+    return terms_source(program) if program.terms else update_source(program)
 
 
 @cache

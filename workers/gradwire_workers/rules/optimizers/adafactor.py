@@ -5,14 +5,15 @@ import numpy as np
 from pydantic import Field
 
 from gradwire_workers.rules.named import Decay
+from gradwire_workers.rules.parts import Cautious
 from gradwire_workers.rules.rule import Memory, Name, Rule, Scalars, Shape, Slot
-from gradwire_workers.rules.stages import Begin, Fused, Norms, Stages, Value, descend
+from gradwire_workers.rules.stages import Begin, Fused, Move, Norms, Stages, Value, descend
 from gradwire_workers.runtime.schema import Count, NonNegative, Positive
 
 _ADDED = {"eps": (1e-30, 1e-3), "eps_mode": "added"}
 
 
-class Adafactor(Rule):
+class Adafactor(Cautious):
     """Keeps a matrix's second moment as a row and a column (Shazeer and Stern 2018).
 
         w = t^beta2_decay
@@ -118,9 +119,9 @@ class Adafactor(Rule):
         if self.scale_parameter:
             length *= max(self.eps[1], p_rms * abs(h.shrink) if self.scale_after_decay else p_rms)
         if self.step_momentum:
-            yield Fused(_glide, p, u, state[-1], length=length)
+            yield Move(_glide, u, state[-1], length=length)
         else:
-            yield Fused(descend, p, u, length=length)
+            yield Move(descend, u, length=length)
 
 
 def _total(xp: Any, array: Value, axis: int) -> Value:
@@ -150,6 +151,6 @@ def _divide(h: Any, g: Value, denominator: Value) -> tuple[Value, ...]:
     return g / np.maximum(denominator, h.floor), denominator
 
 
-def _glide(h: Any, p: Value, u: Value, m: Value) -> tuple[Value, ...]:
+def _glide(h: Any, p: Value, g: Value, u: Value, m: Value) -> tuple[Value, ...]:
     m = h.momentum * m + (1 - h.momentum) * h.length * u
     return p - m, u, m

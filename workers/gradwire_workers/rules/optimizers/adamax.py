@@ -3,13 +3,13 @@ from typing import Any, Literal
 import numpy as np
 
 from gradwire_workers.rules.named import Decay
-from gradwire_workers.rules.parts import ratio
-from gradwire_workers.rules.rule import Memory, Name, Rule, Scalars
+from gradwire_workers.rules.parts import Cautious, ratio
+from gradwire_workers.rules.rule import Memory, Name, Scalars
 from gradwire_workers.rules.stages import Value
 from gradwire_workers.runtime.schema import NonNegative
 
 
-class Adamax(Rule):
+class Adamax(Cautious):
     """Adam with the infinity norm (Kingma and Ba 2015).
 
         m = β1·m + (1 − β1)·g

@@ -3,11 +3,12 @@ from typing import Any
 from pydantic import Field
 
 from gradwire_workers.rules.named import Decay
-from gradwire_workers.rules.rule import Memory, Name, Rule, Scalars
+from gradwire_workers.rules.parts import Cautious
+from gradwire_workers.rules.rule import Memory, Name, Scalars
 from gradwire_workers.rules.stages import Value
 
 
-class AggMo(Rule):
+class AggMo(Cautious):
     """Aggregated momentum: one buffer for each of `betas` (Lucas et al. 2019).
 
     b[i] = β[i]·b[i] + g

@@ -2,7 +2,7 @@ from typing import Any
 
 from gradwire_workers.rules.parts import Moments, trust
 from gradwire_workers.rules.rule import Memory, Name, Scalars
-from gradwire_workers.rules.stages import Begin, Fused, Norms, Stages, Value, descend
+from gradwire_workers.rules.stages import Begin, Move, Norms, Stages, Value, descend
 
 
 class LAMB(Moments):
@@ -32,4 +32,4 @@ class LAMB(Moments):
         u = xp.empty_like(p)
         yield Begin(*state, u)
         norms = yield Norms(p, u)
-        yield Fused(descend, p, u, length=h.lr * trust(*norms))
+        yield Move(descend, u, length=h.lr * trust(*norms))

@@ -2,7 +2,7 @@ from typing import Any
 
 from gradwire_workers.rules.parts import HeavyBall, trust
 from gradwire_workers.rules.rule import Name
-from gradwire_workers.rules.stages import Begin, Fused, Norms, Stages, Value
+from gradwire_workers.rules.stages import Begin, Move, Norms, Stages, Value
 from gradwire_workers.runtime.schema import NonNegative
 
 
@@ -27,7 +27,7 @@ class LARS(HeavyBall):
     def update(self, h: Any, p: Value, g: Value, /, *state: Value) -> tuple[Value, ...]:
         return p, g
 
-    def _move(self, h: Any, p: Value, g: Value, *buffer: Value) -> tuple[Value, ...]:
+    def _move(self, h: Any, p: Value, _: Value, g: Value, *buffer: Value) -> tuple[Value, ...]:
         p, *new = self.roll(h, p, h.trust * g, *buffer)
         return p, g, *new
 
@@ -35,4 +35,4 @@ class LARS(HeavyBall):
         g = xp.empty_like(p)
         yield Begin(g)
         p_norm, g_norm = yield Norms(p, g)
-        yield Fused(self._move, p, g, *state, trust=trust(p_norm, g_norm, self.trust_coefficient, self.eps))
+        yield Move(self._move, g, *state, trust=trust(p_norm, g_norm, self.trust_coefficient, self.eps))

@@ -3,11 +3,12 @@ from typing import Any
 import numpy as np
 
 from gradwire_workers.rules.named import Decay
-from gradwire_workers.rules.rule import Memory, Name, Rule, Scalars
+from gradwire_workers.rules.parts import Cautious
+from gradwire_workers.rules.rule import Memory, Name, Scalars
 from gradwire_workers.rules.stages import Value
 
 
-class Lion(Rule):
+class Lion(Cautious):
     """Steps by the sign of a momentum (Chen et al. 2023).
 
         θ = θ − η·sign(β1·m + (1 − β1)·g)

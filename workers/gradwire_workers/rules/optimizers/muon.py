@@ -5,13 +5,13 @@ from pydantic import Field
 
 from gradwire.errors import Invalid
 from gradwire_workers.rules.named import Decay
-from gradwire_workers.rules.parts import moment_weights
-from gradwire_workers.rules.rule import Memory, Name, Rule, Scalars, Shape, Slot
-from gradwire_workers.rules.stages import Begin, Fused, Norms, Stages, Value, descend
+from gradwire_workers.rules.parts import Cautious, moment_weights
+from gradwire_workers.rules.rule import Memory, Name, Scalars, Shape, Slot
+from gradwire_workers.rules.stages import Begin, Move, Norms, Stages, Value, descend
 from gradwire_workers.runtime.schema import Positive
 
 
-class Muon(Rule):
+class Muon(Cautious):
     """Momentum, made nearly orthogonal by Newton–Schulz iteration (Jordan et al. 2024). For matrices only.
 
         m = momentum·m + (1 − momentum)·g
@@ -101,4 +101,4 @@ class Muon(Rule):
         for _ in range(self.ns_steps):
             gram = x @ x.T
             x = a * x + (b * gram + c * (gram @ gram)) @ x
-        yield Fused(descend, p, xp.ascontiguousarray(x.T if tall else x), length=h.lr * self._scale(*p.shape))
+        yield Move(descend, xp.ascontiguousarray(x.T if tall else x), length=h.lr * self._scale(*p.shape))

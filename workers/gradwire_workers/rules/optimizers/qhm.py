@@ -1,11 +1,12 @@
 from typing import Any
 
 from gradwire_workers.rules.named import Fraction
-from gradwire_workers.rules.rule import Memory, Name, Rule, Scalars
+from gradwire_workers.rules.parts import Cautious
+from gradwire_workers.rules.rule import Memory, Name, Scalars
 from gradwire_workers.rules.stages import Value
 
 
-class QHM(Rule):
+class QHM(Cautious):
     """Quasi-hyperbolic momentum: a mix of the gradient and its average (Ma and Yarats 2019).
 
         m = momentum·m + (1 − momentum)·g

@@ -8,7 +8,7 @@ import numpy as np
 
 from gradwire.dtypes import FLOATS, LARGEST
 from gradwire_workers.backends import Array, Update
-from gradwire_workers.rules import from_key
+from gradwire_workers.rules import Slot, from_key
 from gradwire_workers.session import precision
 from gradwire_workers.session.arrays import Arrays, Inputs, Pending, state_name
 from gradwire_workers.session.effects.backlog import Recall
@@ -56,9 +56,9 @@ class Clear(msgspec.Struct, tag="clear"):
 
 
 @lru_cache(4096)
-def _slots(rule: str, shape: tuple[int, ...]) -> list[tuple[str, tuple[int, ...], float]]:
-    """The start of each slot's name, its shape and its first value."""
-    return [(state_name(name, ""), *slot) for name, slot in from_key(rule).slots(shape).items()]
+def _slots(rule: str, shape: tuple[int, ...]) -> list[tuple[str, Slot]]:
+    """Each slot, after the start of its name."""
+    return [(state_name(name, ""), slot) for name, slot in from_key(rule).slots(shape).items()]
 
 
 class TensorGroup(msgspec.Struct, array_like=True):
@@ -91,10 +91,10 @@ class Step(msgspec.Struct, tag="step", omit_defaults=True):
                 parameter = parameters[name]
                 gradient = gradients[name]
                 slots = []
-                for prefix, shape, fill in _slots(group.rule, parameter.shape):
+                for prefix, slot in _slots(group.rule, parameter.shape):
                     array = state.get(prefix + name)
-                    if array is None or array.shape != shape:
-                        array = state[prefix + name] = arrays.backend.full(shape, fill, parameter.dtype)
+                    if array is None or array.shape != slot.shape:
+                        array = state[prefix + name] = arrays.backend.new_state(slot, parameter)
                     slots.append(array)
                 limit = _LIMITS[session.tensors[name].code]
                 update = Update(
@@ -106,6 +106,7 @@ class Step(msgspec.Struct, tag="step", omit_defaults=True):
                     limit,
                     self.clip_value,
                     scales.get(name),
+                    step=arrays,
                 )
                 if self.noise_sigma:
                     update.noise = self._noise(arrays, name, gradient)
