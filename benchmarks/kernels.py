@@ -10,6 +10,7 @@ import asyncio
 import inspect
 import math
 import time
+import warnings
 from functools import partial
 
 import adopt
@@ -271,6 +272,7 @@ def main():
     parser.add_argument("device", nargs="?", default="auto", help="auto, cuda[:N], numba or numpy")
     parser.add_argument("--beyond-torch", action="store_true", help="only the CPU rows of what torch lacks")
     arguments = parser.parse_args()
+    warnings.filterwarnings("ignore", module="adopt")  # It calls what torch has deprecated.
     backend = select(arguments.device, wait=True)
     device = "cpu" if backend.xp is np else backend.name
     print(f"{backend.name} ({backend.reason}), {CORES} cores, torch {torch.__version__}")

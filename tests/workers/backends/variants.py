@@ -47,6 +47,9 @@ def _distinct():
             tensor.step(ones, **variant.options(ones))
         if len(recorder.kernels) > known:
             variants.append(variant)
+    for name in ("adam", "soap"):  # with the average in the update's own pass, and in another
+        ones = np.ones((5, 5), np.float32)
+        Tensor(recorder, resolve({"name": name}), ones).step(ones, average=ones.copy(), average_share=0.5)
     return variants, list(recorder.kernels)
 
 
