@@ -43,6 +43,37 @@ except where a rule says otherwise. Results too small for a normal float are sto
 `python examples/race.py` draws this through the service. Each rule has a rate of its own, so the picture
 shows behaviour and is no ranking."""
 
+AVERAGES = """\
+## Averaged weights
+
+The session setting `"ema": {"decay": 0.999}`, or `"ema": 0.999`, keeps a running average under any rule:
+
+```text
+average = decay·average + (1 − decay)·θ        after each update of a tensor
+```
+
+It starts at θ after the tensor's first update, as torch's `AveragedModel` does. It takes as much memory as
+the masters, and moves in the update's own pass; a sparse step takes one more pass, over the whole table.
+Checkpoints, forks and kept versions hold it. A new `decay` goes on from it, and `null` drops it.
+
+`GET /parameters?averaged=true` returns the average. Without `ema` it returns the weights that a
+schedule-free rule evaluates, and with neither it gets 409. Buffers, and tensors that have had no step, come
+as they are. A site's token may not read it, since it would give away earlier versions.
+
+```python
+import gradwire
+
+with gradwire.Client() as client:
+    session = client.create("smooth", optimizer={"name": "sgd", "lr": 1}, ema=0.75, parameters={"w": 10})
+    session.step({"w": 2})
+    session.step({"w": 4})
+    assert session.parameters(averaged=True)["w"] == 0.75 * 8 + 0.25 * 4
+    assert session.parameters()["w"] == 4
+```
+
+Reading it changes nothing, so training goes on from `parameters()`. The
+[torch and JAX adapters](pytorch.md#averaged-weights) have `averaged()`."""
+
 CAUTION = """\
 ### The cautious option
 
@@ -54,7 +85,8 @@ state are as without it. It works on whole tensors, so it takes no sparse rows."
 ADDING = """\
 ## Adding a rule
 
-Put one class in a new file under `workers/gradwire_workers/rules/optimizers/`; `lion.py` is a short
+Your own rule can be a [plug-in](plugins.md), with no fork. To add one to gradwire itself,
+put one class in a new file under `workers/gradwire_workers/rules/optimizers/`; `lion.py` is a short
 example. It gives its `names` and presets, its settings as fields, its `state`, the `scalars` of each
 step, and `update` in elementwise NumPy, from which the Numba loop and the CUDA kernel are traced. A rule
 that needs norms or sums adds `stages`, as `lamb.py` and `prodigy.py` do.
@@ -102,7 +134,7 @@ def _defaults(entry: dict[str, Any]) -> str:
 
 
 def _rules() -> Iterator[str]:
-    entries = {entry["name"]: entry for entry in catalog()}
+    entries = {entry["name"]: entry for entry in catalog() if entry["name"] in RULES}
     kinds = sorted({kind for kind, _ in RULES.values()}, key=lambda kind: kind.__name__.lower())
     yield "## Rules"
     yield _table(
@@ -154,7 +186,7 @@ def _schedules() -> Iterator[str]:
 
 
 def render() -> str:
-    return "\n\n".join([INTRODUCTION, *_rules(), *_schedules(), ADDING]) + "\n"
+    return "\n\n".join([INTRODUCTION, *_rules(), AVERAGES, *_schedules(), ADDING]) + "\n"
 
 
 if __name__ == "__main__":

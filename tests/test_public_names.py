@@ -9,8 +9,8 @@ PUBLIC = {
         AsyncClient AsyncRound AsyncSession Client Label LocalClient Parameters Round Session local
         AlreadyContributed AlreadyExists Conflict Damaged Error Forbidden Invalid KeyReused MethodNotAllowed
         NoRoom NotFinite NotFound NotInCohort Overloaded Stale TooLarge TooSlow Unauthorized Unavailable
-        BudgetSpent Gone Rewound Unreadable UnsupportedMediaType""",
-    "gradwire.torch": "Remote Site buffers_of federated frozen_of load remote tensors_of",
+        BudgetSpent Gone MissingPlugin Rewound Unreadable UnsupportedMediaType""",
+    "gradwire.torch": "Remote ServerRule Site buffers_of federated frozen_of load remote tensors_of",
     "gradwire.jax": "Remote flatten remote unflatten",
     "gradwire.optax": "Transformation remote",
     "gradwire.lightning": "Callback",
@@ -18,7 +18,10 @@ PUBLIC = {
     "gradwire_service.asgi": "Config Options app open_app",
     "gradwire_workers.contract": """
         VERBS ClientName Command Count FloatName Fork IfExists Payload Reply TensorLimits Verb catalog
-        LabelName Version schedule_catalog""",
+        Averaged LabelName Version schedule_catalog""",
+    "gradwire_workers.plugins": """
+        Cautious Name Rule Slot Decay Fraction NonNegative Positive Across Begin Fused Move Norms Sums
+        AggregationMethod Client WeightedSum CheckFailed check_rule""",
     "gradwire_workers.backends": "Array Backend Update select",
     "gradwire_workers.rules": """
         Progress Rule Schedule Slot catalog from_key resolve resolve_schedule schedule_catalog""",

@@ -1,7 +1,7 @@
 """The types of the facade: what the service needs in order to build commands and to describe them."""
 
 from gradwire_workers.commands.messages import Command, IfExists, Reply, TensorLimits
-from gradwire_workers.commands.requests import Fork, LabelName, Version
+from gradwire_workers.commands.requests import Averaged, Fork, LabelName, Version
 from gradwire_workers.commands.verbs import VERBS, Verb
 from gradwire_workers.federation.clients import ClientName
 from gradwire_workers.rules import catalog, schedule_catalog
@@ -11,6 +11,7 @@ from gradwire_workers.store.blobs.payload import Payload
 
 __all__ = [
     "VERBS",
+    "Averaged",
     "ClientName",
     "Command",
     "Count",

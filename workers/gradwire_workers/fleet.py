@@ -15,7 +15,7 @@ import msgspec
 
 from gradwire import buffers, codec, keys
 from gradwire.dtypes import Tensor
-from gradwire.errors import Damaged, Error, NoRoom, NotFound, Overloaded
+from gradwire.errors import Damaged, Error, MissingPlugin, NoRoom, NotFound, Overloaded
 from gradwire_workers import backends
 from gradwire_workers.commands import requests, verbs
 from gradwire_workers.commands.federated import identity
@@ -26,6 +26,7 @@ from gradwire_workers.dispatch.reads import Reads
 from gradwire_workers.dispatch.roster import BEAT_S, Roster
 from gradwire_workers.dispatch.router import Router
 from gradwire_workers.engine.engine import Engine
+from gradwire_workers.plugins.installed import installed
 from gradwire_workers.redis.durability import Durability, connect
 from gradwire_workers.runtime import garbage, machine, names
 from gradwire_workers.runtime.tasks import Tasks
@@ -78,6 +79,7 @@ class Fleet:
         self._durability = options.durability
         self.id = options.process_id or f"{host()}-{os.getpid()}-{secrets.token_hex(3)}"
         self.backend = None if options.device is None else backends.select(options.device)
+        self._plugins = installed()  # Now, since importing one in a request would hold up every session.
         self._engine = None
         self._inbox = None
         if self.backend:
@@ -121,6 +123,7 @@ class Fleet:
             f"durability  {self._durability}{replicas}",
             f"redis       {self.link.address.shown}",
             f"blobs       {self.blobs.outside.address if self.blobs.outside else 'in Redis'}",
+            *(f"plug-in     {line}" for line in self._plugins),
         ]
 
     def payload(self, session: str, buffer: Tensor) -> Payload:
@@ -219,6 +222,10 @@ class Fleet:
     def last_known_workers(self) -> list[dict[str, Any]]:
         return list(self._roster.workers.values())
 
+    def plugin_rules(self) -> list[dict[str, Any]]:
+        """The catalog's entry for each plug-in rule of each live worker."""
+        return self._roster.plugin_rules
+
     def failing_jobs(self) -> list[str]:
         """The background jobs whose latest run failed."""
         return sorted(self._loops.failing)
@@ -246,7 +253,7 @@ class Fleet:
 
     async def _do_what_is_due(self) -> None:
         for command in await self._patrol.next_due():
-            with suppress(NotFound, Damaged, NoRoom, Overloaded):
+            with suppress(NotFound, Damaged, MissingPlugin, NoRoom, Overloaded):
                 await self.submit(command)
 
     async def _wake(self, session: str, at: float) -> None:
@@ -255,7 +262,7 @@ class Fleet:
             with suppress(NotFound, Damaged):
                 await self.submit(Command("wake", session, fields={"at": at}))
             await index.remove_deadline(self.link, session, at)
-        except NoRoom:
+        except (NoRoom, MissingPlugin):
             await asyncio.sleep(_CLEAN_UP_S)  # The deadline stays, so this is tried again.
         finally:
             self._awaited_deadlines.discard((session, at))

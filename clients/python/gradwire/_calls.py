@@ -15,7 +15,7 @@ from gradwire._bodies import FilePath, Reported, Tensors, body, file_body, ties,
 from gradwire._plans import Body, Plan, Progress, Server
 from gradwire._transport import Received
 from gradwire.dtypes import Tensor
-from gradwire.errors import Invalid, NotFound
+from gradwire.errors import Damaged, Invalid, MissingPlugin, NotFound
 from gradwire.parameters import Label, Parameters
 
 Json: TypeAlias = dict[str, Any]
@@ -93,25 +93,30 @@ class SessionCalls:
         after: int | None = None,
         timeout_s: float = 3600.0,
         dtype: str | None = None,
+        averaged: bool = False,
     ) -> Plan[Parameters]:
         """The parameters: the current ones, or those of a kept `version`.
 
-        With `after`, waits for a higher version, or raises `TimeoutError`.
+        With `after`, waits for a higher version, or raises `TimeoutError`. With `averaged`, they are the
+        session's `ema`, or else the weights that a schedule-free rule evaluates.
         """
         if version is not None:
-            query = {"version": version, "after": after, "dtype": dtype}
+            query = {"version": version, "after": after, "dtype": dtype, **_averaged(averaged)}
             return Parameters.from_body((yield from self._call("GET", "/parameters", query=query)).body)
         end = time.monotonic() + timeout_s
         while True:
             wait_s = min(POLL_S, max(0.0, end - time.monotonic()))
-            parameters = yield from self._poll(after, wait_s, dtype)
+            parameters = yield from self._poll(after, wait_s, dtype, averaged)
             if parameters is not None:
                 return parameters
             if time.monotonic() >= end:
                 raise TimeoutError(f"session {self.name!r} did not pass version {after} in {timeout_s} s")
 
-    def _poll(self, after: int | None, wait_s: float, dtype: str | None = None) -> Plan[Parameters | None]:
+    def _poll(
+        self, after: int | None, wait_s: float, dtype: str | None = None, averaged: bool = False
+    ) -> Plan[Parameters | None]:
         query: Json = {"after": after, "wait": None if after is None else wait_s, "dtype": dtype}
+        query |= _averaged(averaged)
         received = yield from self._call("GET", "/parameters", query=query, wait_s=query["wait"] or 0.0)
         return Parameters.from_body(received.body) if received.status == 200 else None
 
@@ -147,10 +152,16 @@ class SessionCalls:
         return int((yield from self._json("PUT", "/parameters", request, query=query, key=key))["version"])
 
     def _read(
-        self, names: Sequence[str] | None = None, *, rows: Tensors | None = None, dtype: str | None = None
+        self,
+        names: Sequence[str] | None = None,
+        *,
+        rows: Tensors | None = None,
+        dtype: str | None = None,
+        averaged: bool = False,
     ) -> Plan[Parameters]:
         """The tensors in `names`, whole, and the given `rows` of others."""
-        return self._tensors("POST", "/read", body({"names": names, "dtype": dtype}, rows=rows))
+        fields = {"names": names, "dtype": dtype, "averaged": averaged or None}
+        return self._tensors("POST", "/read", body(fields, rows=rows))
 
     def _submit(
         self,
@@ -287,7 +298,10 @@ class SessionCalls:
     def _delete(self) -> Plan[None]:
         """Deletes the session, its history and its tokens."""
         # Named by its id, so that a retry cannot delete a newer session of the same name.
-        session_id = (yield from self._status())["id"]
+        try:
+            session_id = (yield from self._status())["id"]
+        except (Damaged, MissingPlugin):  # It cannot tell its id, and must still be able to go.
+            session_id = None
         try:
             yield from self._call("DELETE", "", query={"id": session_id})
         except NotFound:
@@ -317,14 +331,18 @@ class SessionCalls:
         return self._download("/checkpoint", {"version": version}, path, progress)
 
     def _save_model(
-        self, folder: FilePath, *, version: Version | None = None, progress: Progress | None = None
+        self,
+        folder: FilePath,
+        *,
+        version: Version | None = None,
+        averaged: bool = False,
+        progress: Progress | None = None,
     ) -> Plan[None]:
         """Streams the parameters into a folder, beside the configuration that came with the model."""
         files = published.files_in((yield from self._status())["settings"]["metadata"])
         Path(folder).mkdir(parents=True, exist_ok=True)
-        yield from self._download(
-            "/parameters", {"version": version}, published.weights_path(folder, files), progress
-        )
+        query = {"version": version, **_averaged(averaged)}
+        yield from self._download("/parameters", query, published.weights_path(folder, files), progress)
         published.write_files(folder, files)
 
     def _backup(
@@ -392,6 +410,10 @@ class SessionCalls:
     def _revoke_tokens(self, *, client: str | None = None, id: str | None = None) -> Plan[None]:
         """Revokes the tokens of one client, or the one token with this id."""
         yield from self._call("DELETE", "/tokens", query={"client": client, "id": id})
+
+
+def _averaged(averaged: bool) -> Json:
+    return {"averaged": "true"} if averaged else {}
 
 
 def _label_path(label: str) -> str:

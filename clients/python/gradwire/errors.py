@@ -113,6 +113,12 @@ class BudgetSpent(Conflict):
     code = "budget_spent"
 
 
+class MissingPlugin(Conflict):
+    """The session was made with a plug-in, or a version of one, that the worker lacks."""
+
+    code = "missing_plugin"
+
+
 class Gone(Error):
     """Nothing keeps this version. `extra["nearest"]` lists the kept ones on either side."""
 

@@ -120,6 +120,12 @@ class Remote(Generic[Tree]):
         """The session's present parameters."""
         return self._take(self._stepper.pull(self._layout.shapes))
 
+    def averaged(self) -> Tree:
+        """The session's averaged weights, to evaluate. Training goes on from the tree of the last step."""
+        leaves = self._layout.place(self.session.read(list(self._leaves), averaged=True))
+        tree: Tree = self._layout.structure.unflatten([leaves[name] for name in self._leaves])
+        return tree
+
     def track(self, state: State) -> tuple[Tree, State]:
         """The parameters and the state to start the loop with: in a resumed run, those of the last mark.
 

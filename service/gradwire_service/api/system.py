@@ -23,7 +23,8 @@ def _catalog() -> dict[str, Any]:
 @route("GET", "/v1/optimizers", {200: schemas.Catalog})
 async def list_optimizers(request: HttpRequest) -> Response:
     """List every rule and schedule, with the schema of its settings"""
-    return responses.json(_catalog())
+    rules = {entry["name"]: entry for entry in (*_catalog()["optimizers"], *request.fleet.plugin_rules())}
+    return responses.json(_catalog() | {"optimizers": [rules[name] for name in sorted(rules)]})
 
 
 @route("GET", "/v1/workers", {200: schemas.Workers})

@@ -10,7 +10,7 @@ from gradwire_service.api import schemas, submit, waiting
 from gradwire_service.http import responses
 from gradwire_service.http.request import HttpRequest
 from gradwire_service.http.routing import route
-from gradwire_workers.contract import VERBS, Count, FloatName, Reply, Version
+from gradwire_workers.contract import VERBS, Averaged, Count, FloatName, Reply, Version
 from gradwire_workers.runtime.schema import Model
 
 
@@ -19,6 +19,7 @@ class Waiting(waiting.ForTurn):
     until_version: Count | None = Field(None, description="As for the status.")
     dtype: FloatName | None = Field(None, description="The dtype of the reply's float tensors.")
     version: Version | None = Field(None, description="Read this kept version, or the one with this label.")
+    averaged: Averaged = False
 
 
 class Setting(Model):
@@ -48,6 +49,8 @@ async def get_parameters(request: HttpRequest) -> Response:
     name = request.session_name
     if sum(given is not None for given in (query.version, query.after, query.turn)) > 1:
         raise Invalid("give either version, after or turn")
+    if query.averaged and request.participant:  # With the current version, it would give away the last.
+        raise Forbidden("a token reads only the current version, and no average")
     if request.participant and request.participant.is_round_idle:
         # A worker answers reads for all at once, so it is the status that starts the round's clock.
         fields = {"until_version": query.until_version}
@@ -56,9 +59,10 @@ async def get_parameters(request: HttpRequest) -> Response:
     if query.version is not None:
         reply = await _read_past(request, query)
     elif query.after is not None:
-        reply = await waiting.poll(request, query.wait, partial(reads.after, name, query.dtype, query.after))
+        later = partial(reads.after, name, query.dtype, query.after, averaged=query.averaged)
+        reply = await waiting.poll(request, query.wait, later)
     elif await waiting.past_turn(request, query):
-        reply = await reads.current(name, query.dtype)
+        reply = await reads.current(name, query.dtype, query.averaged)
     if reply is None:
         return Response(status_code=204)
     return await responses.render(reply, responses.wants_binary(request, False))
@@ -67,7 +71,8 @@ async def get_parameters(request: HttpRequest) -> Response:
 async def _read_past(request: HttpRequest, query: Waiting) -> Reply:
     if request.participant:  # Two versions in a row would show it a round that it had no part in.
         raise Forbidden("a token reads only the current version")
-    command = submit.command_of(request, "read", version=query.version, fields={"dtype": query.dtype})
+    fields = {"dtype": query.dtype, "averaged": query.averaged}
+    command = submit.command_of(request, "read", version=query.version, fields=fields)
     async with request.context.exports:
         return await request.fleet.submit(command)
 

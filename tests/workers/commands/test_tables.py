@@ -14,6 +14,7 @@ from gradwire_workers.federation.aggregators import METHODS
 from gradwire_workers.federation.settings import MODE_TRAITS
 from tests.support.machine import Machine, values
 from tests.support.paths import ROOT
+from tests.support.plugins import on_path
 from tests.support.processes import environment
 
 SENT = [0, 1, 2, 4, 8, 16, 1000]
@@ -101,7 +102,7 @@ from {__name__} import SENT, run
 print(run({{"quorum": 7, "aggregator": {{"name": "largest", "rank": 2}}}}, SENT))
 print(run({{"mode": "eager"}}, [8, 3]))
 """
-    env = environment(PYTHONPATH=str(tmp_path))
+    env = environment(**on_path(tmp_path))
     assert subprocess.check_output([sys.executable, "-c", program], cwd=ROOT, env=env).split() == [
         b"16.0",
         b"3.0",

@@ -13,6 +13,7 @@ from gradwire_workers.backends.update import Array, Update
 from gradwire_workers.backends.wrapper import Wrapper
 from gradwire_workers.rules import Rule
 from gradwire_workers.rules.stages import Function, Fused, Sums, Traced, Value
+from gradwire_workers.runtime.plugins import blamed
 
 _WRAPPER_SCALARS = ("clip_value", "clip_scale", "average_share")
 
@@ -34,7 +35,10 @@ class Kernel:
         """The new values of the arrays that change, and whether they are finite."""
         stores = {}
         checks = []
-        for index, (old, new) in enumerate(zip(arrays, self.function(h, *arrays), strict=True)):
+        results = self.function(h, *arrays)
+        if len(results) != len(arrays):
+            raise TypeError("a rule's function must return one value for each array that it may change")
+        for index, (old, new) in enumerate(zip(arrays, results, strict=True)):
             if new is not old:
                 size = abs(new)
                 # Subnormals are slow on many CPUs, and momentum decays into them under zero gradients.
@@ -56,8 +60,10 @@ _by_form: dict[tuple[object, ...], Kernel] = {}
 _by_program: dict[Program, Kernel] = {}
 
 
-def _remember(form: tuple[object, ...], kernel: Kernel) -> Kernel:
+def _remember(form: tuple[object, ...], rule: Rule, kind: type[Kernel], *arguments: Any) -> Kernel:
     """Forms that trace to the same program share one kernel, and so one compilation and one launch."""
+    with blamed(rule):
+        kernel = kind(*arguments)
     return _by_form.setdefault(form, _by_program.setdefault(kernel.program, kernel))
 
 
@@ -88,7 +94,9 @@ def whole_kernel(update: Update) -> Kernel:
         wrapper = Wrapper(*_switches(update), decayed=False, cautious=False, averaged=averaged)
         function = partial(wrapper.move, rule, rule.update)
         arrays = len(_wrapped_arrays(update, update.state, averaged))
-        kernel = _remember(form, Kernel(function, p.dtype, arrays, (*rule.scalar_names, *_WRAPPER_SCALARS)))
+        kernel = _remember(
+            form, rule, Kernel, function, p.dtype, arrays, (*rule.scalar_names, *_WRAPPER_SCALARS)
+        )
     return kernel
 
 
@@ -135,7 +143,7 @@ def wrapped_job(
         kind, method = (SumKernel, wrapper.terms) if isinstance(stage, Sums) else (Kernel, wrapper.move)
         function = partial(method, rule, stage.function)
         names = (*rule.scalar_names, *stage.scalars, *_WRAPPER_SCALARS)
-        kernel = _remember(form, kind(function, update.parameter.dtype, len(arrays), names))
+        kernel = _remember(form, rule, kind, function, update.parameter.dtype, len(arrays), names)
     return kernel, arrays, (*update.scalars, *stage.scalars.values(), *_wrapper_scalars(update))
 
 
@@ -146,6 +154,6 @@ def bare_job(update: Update, stage: Fused) -> Job:
     kernel = _by_form.get(form)
     if kernel is None:
         names = (*rule.scalar_names, *stage.scalars)
-        kernel = _remember(form, Kernel(stage.function, first.dtype, len(stage.arrays), names))
+        kernel = _remember(form, rule, Kernel, stage.function, first.dtype, len(stage.arrays), names)
     limit = update.limit if first is update.parameter else math.inf
     return kernel, stage.arrays, (*update.scalars, *stage.scalars.values(), limit)

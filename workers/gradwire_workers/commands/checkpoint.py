@@ -8,7 +8,7 @@ from pydantic import Field, model_validator
 
 from gradwire.dtypes import BY_NAME, CODES, NAMES, is_float
 from gradwire.errors import Conflict, Invalid
-from gradwire_workers.commands import checks, lifecycle, origin, parameters, requests
+from gradwire_workers.commands import averaged, checks, lifecycle, origin, parameters, requests, stamps
 from gradwire_workers.commands.decision import Decision, Request
 from gradwire_workers.commands.federated import budget
 from gradwire_workers.commands.messages import Reply
@@ -18,6 +18,7 @@ from gradwire_workers.rules import Progress
 from gradwire_workers.runtime.schema import Count, Model, NonNegative, one_of, quoted
 from gradwire_workers.session import kept
 from gradwire_workers.session.arrays import MODEL
+from gradwire_workers.session.effects.average import DropAverages
 from gradwire_workers.session.effects.step import Assign, Clear
 from gradwire_workers.session.policy import Policy
 from gradwire_workers.session.settings import Changes, StoredSettings
@@ -60,7 +61,7 @@ class Checkpoint(Model):
             raise ValueError("this file is not a checkpoint; a model's own file is PUT to /parameters")
         if isinstance(given["format"], int) and given["format"] > FORMAT:
             raise ValueError(f"this checkpoint has format {given['format']}, which needs a newer gradwire")
-        return given
+        return {**given, "settings": stamps.renewed(given["settings"])} if "settings" in given else given
 
 
 class Load(Checkpoint):
@@ -166,6 +167,8 @@ def _filled(empty: Session, request: Request[Any]) -> Session:
 def _fork(decision: Decision, request: Request[Checkpoint], policy: Policy) -> None:
     session, moved = lifecycle.reconfigured(decision.session, policy)
     session = budget.forked(decision.session, session)
+    if averaged.is_switched(decision.session, session):
+        decision.effects.append(DropAverages())
     decision.session = replace(session, origin=origin.digest(policy))
     if not moved:
         return

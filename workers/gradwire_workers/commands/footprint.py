@@ -19,6 +19,8 @@ def footprint(session: Session) -> int:
             total += (
                 sum(math.prod(slot.shape) for slot in rule.slots(info.shape).values()) * info.master.itemsize
             )
+            if policy.settings.ema:
+                total += tensor_bytes
             if rule.delay_tolerant:  # It keeps a past sum of gradients for each version of staleness.
                 total += tensor_bytes * policy.settings.max_staleness
     return total

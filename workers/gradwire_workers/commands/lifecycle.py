@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from gradwire.dtypes import NAMES
 from gradwire.errors import AlreadyExists, Conflict, Invalid
-from gradwire_workers.commands import origin, parameters, requests, step, versions
+from gradwire_workers.commands import averaged, origin, parameters, requests, step, versions
 from gradwire_workers.commands.decision import Decision, Request
 from gradwire_workers.commands.federated import budget, identity, rounds
 from gradwire_workers.commands.federated import status as federated
@@ -16,6 +16,7 @@ from gradwire_workers.commands.footprint import footprint
 from gradwire_workers.commands.messages import Reply
 from gradwire_workers.rules import Rule
 from gradwire_workers.runtime.schema import quoted
+from gradwire_workers.session.effects.average import DropAverages
 from gradwire_workers.session.effects.step import Assign
 from gradwire_workers.session.policy import Policy
 from gradwire_workers.session.settings import Changes, Settings
@@ -110,6 +111,8 @@ def configure(session: Session, request: Request[Changes]) -> Decision:
     if session.participants and after.policy.settings.frozen != session.policy.settings.frozen:
         raise Conflict("the round has contributions; close or abandon it before changing frozen")
     decision = rounds.reconfigure(session, after, request.now)
+    if averaged.is_switched(session, after):
+        decision.effects.append(DropAverages())
     if after.policy.settings.keep != session.policy.settings.keep:
         decision.free_states = 0  # Keeping less is a way out of a full disk.
     return decision

@@ -18,6 +18,7 @@ _LATER_SETTINGS: dict[str, object] = {
     "tied": {},
     "keep": None,
     "ttl_s": None,
+    "ema": None,
 }
 _LATER_IN_FEDERATION = (
     *("config", "max_weight", "max_update_norm", "sample", "secure"),
@@ -32,6 +33,9 @@ def digest(policy: Policy) -> str:
         for name in _LATER_IN_FEDERATION:
             if part and part.get(name) is None:
                 part.pop(name, None)
+    for owner in (shown, *shown["groups"]):
+        if owner["optimizer"].get("cautious") is False:  # It too came later.
+            del owner["optimizer"]["cautious"]
     return xxhash.xxh3_128_hexdigest(json.dumps(shown).encode())
 
 

@@ -11,7 +11,7 @@ from gradwire import spelling
 from gradwire.dtypes import BY_NAME, CODES, LARGEST, OPAQUE, DType, Tensor, is_float
 from gradwire.errors import Conflict, Invalid, NotFinite, TooLarge
 from gradwire_workers.backends import Array
-from gradwire_workers.commands import checks, requests
+from gradwire_workers.commands import averaged, checks, requests
 from gradwire_workers.commands.decision import Decision, Request
 from gradwire_workers.commands.messages import Reply
 from gradwire_workers.runtime.schema import quoted
@@ -136,19 +136,25 @@ def read(session: Session, request: Request[requests.Read], fields: dict[str, An
             "revision": session.revision(),
             "turn": session.turn(),
         }
-    return reply_with(session, request, fields, chosen, request.fields.dtype)
+    averages = averaged.weights(session, request.arrays, chosen) if request.fields.averaged else None
+    return reply_with(session, request, fields, chosen, request.fields.dtype, averages)
 
 
 def reply_with(
-    session: Session, request: Request[Any], fields: dict[str, Any], names: Collection[str], dtype: str | None
+    session: Session,
+    request: Request[Any],
+    fields: dict[str, Any],
+    names: Collection[str],
+    dtype: str | None,
+    averages: dict[str, Array] | None = None,
 ) -> Reply:
     """A reply with copies of the named parameters, or of those rows of them that the request names."""
-    stored = request.arrays["parameters"]
+    stored = request.arrays["parameters"] | averages if averages else request.arrays["parameters"]
     xp = request.arrays.backend.xp
     parameters: dict[str, Array] = {}
     rows: dict[str, Array] = {}
     dtypes = {}
-    narrowed = []
+    unchecked = set(averages or ())  # A step keeps only the parameter itself within its dtype.
     for name in names:
         parameters[name] = stored[name]
         dtypes[name] = session.tensors[name].dtype
@@ -158,15 +164,15 @@ def reply_with(
             parameters[name] = stored[name].take(rows[name], axis=0)
         if dtype and is_float(dtypes[name]):
             if LARGEST[BY_NAME[dtype]] < LARGEST[dtypes[name]]:
-                narrowed.append(name)
+                unchecked.add(name)
             dtypes[name] = BY_NAME[dtype]
     body, views = request.arrays.export(fields, {"parameters": parameters, "rows": rows}, dtypes)
-    for name in narrowed:
+    for name in sorted(unchecked):
         if _infinities(views[name]) > (
             int(xp.isinf(parameters[name]).sum()) if session.tensors[name].buffer else 0
         ):
             raise NotFinite(
-                f"tensor {quoted(name)} holds values too large for {dtype}; ask for a wider dtype"
+                f"tensor {quoted(name)} holds values too large for {dtypes[name]}; ask for a wider dtype"
             )
     return Reply(200, fields, body)
 

@@ -69,8 +69,14 @@ class SetParameters(Model):
     base_version: BaseVersion = None
 
 
+Averaged = Annotated[
+    bool, Field(description="Read the `ema`, or else the weights that a schedule-free rule evaluates.")
+]
+
+
 class Read(Model):
     names: list[str] | None = Field(None, description="Tensors to return whole.")
+    averaged: Averaged = False
     dtype: ReplyDType = None
 
 

@@ -94,6 +94,8 @@ def plan(session: Session, inputs: Inputs, fields: requests.Step, staleness: int
     if noise := settings.noise:
         effect.noise_sigma = math.sqrt(noise.scale / (1 + k) ** noise.decay)
         effect.noise_seed = (noise.seed, k)
+    if settings.ema:
+        effect.average_share = 1 - settings.ema.decay
     outcome = {"lr": base_lr, "gradient_norm": norm}
     history: dict[str, Any] = {"step": k + 1, **outcome}
     if fields.metrics:

@@ -20,7 +20,7 @@ from gradwire_workers.store import index
 _POLL_S = 0.02
 _POLL_S_A_SESSION = 0.001
 
-_Key = tuple[str, str | None]  # A session's name, and the dtype that is asked for.
+_Key = tuple[str, str | None, bool]  # A session's name, the dtype that is asked for, and `averaged`.
 _Seen = index.Place | None  # None if the session is gone.
 
 
@@ -47,9 +47,9 @@ class Reads:
         self._watches: dict[str, _Watch] = {}
         self._closing = False
 
-    async def current(self, name: str, dtype: str | None) -> Reply:
+    async def current(self, name: str, dtype: str | None, averaged: bool = False) -> Reply:
         # A read that is under way may predate this request, so this one joins the next.
-        key = (name, dtype)
+        key = (name, dtype, averaged)
         queue = self._queues.get(key)
         if queue is None:
             queue = Batcher(partial(self._read, key), most=1 << 20)
@@ -72,11 +72,13 @@ class Reads:
                 return False
             seen = await self._change(name, seen, end - time.monotonic())
 
-    async def after(self, name: str, dtype: str | None, version: int, wait_s: float) -> Reply | None:
+    async def after(
+        self, name: str, dtype: str | None, version: int, wait_s: float, averaged: bool = False
+    ) -> Reply | None:
         """The parameters once their version is above `version`, or None if `wait_s` passes first."""
         end = time.monotonic() + wait_s
         while await self.wait(name, lambda place: place.version > version, end - time.monotonic()):
-            reply = await self.current(name, dtype)
+            reply = await self.current(name, dtype, averaged)
             if reply.fields["version"] > version:  # It may have been replaced in between.
                 return reply
         return None
@@ -99,7 +101,9 @@ class Reads:
 
     async def _read(self, key: _Key, readers: Sequence[None]) -> list[Reply]:
         held = self._latest.get(key)
-        command = Command("read", key[0], fields={"dtype": key[1]}, known_head=held.head if held else "")
+        name, dtype, averaged = key
+        fields = {"dtype": dtype, "averaged": averaged}
+        command = Command("read", name, fields=fields, known_head=held.head if held else "")
         reply = await self._dispatcher.submit(command)
         if held and reply.status == UNCHANGED:
             reply = held

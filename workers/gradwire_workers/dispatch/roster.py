@@ -12,6 +12,7 @@ from gradwire_workers.engine.engine import Engine
 from gradwire_workers.redis import keys
 from gradwire_workers.redis.link import Link
 from gradwire_workers.redis.script import Script
+from gradwire_workers.rules.registry import plugin_catalog
 
 BEAT_S = 0.25
 DEAD_S = 3.0
@@ -50,6 +51,8 @@ class Roster:
         self.draining = False
         self.alone = False  # this process's worker is the only one
         self.workers: dict[str, dict[str, Any]] = {}
+        # The workers list these, since a service need not have their packages.
+        self.plugin_rules: list[dict[str, Any]] = []
         self._link = link
         self._id = process_id
         self._placed: Counter[str] = Counter()
@@ -59,16 +62,20 @@ class Roster:
     async def beat(self, is_last: bool = False) -> None:
         """A worker's last beat is an empty one, so that nobody mistakes its going for a lost heartbeat."""
         said = self.engine and {**self.engine.describe(), "draining": self.draining}
+        if said and plugin_catalog():
+            said["rules"] = plugin_catalog()
         own = msgspec.msgpack.encode(said) if said or is_last else b""
         (live,) = await self._link.send(keys.FLEET, _BEAT(keys.FLEET, self._id, own))
         now = time.monotonic()
         heard: dict[str, Any] = {}
+        self.plugin_rules = []
         for raw_id, age_ms, packed in live:
             worker = raw_id.decode()
             figures = msgspec.msgpack.decode(packed)
             if figures is None:  # The worker has shut down.
                 heard[worker] = None
             else:
+                self.plugin_rules += figures.pop("rules", ())
                 heard[worker] = {"id": worker, "heartbeat_age_s": age_ms / 1000, **figures}
         # After a stall, restart or failover of Redis, the first worker to beat would get every session.
         # So for a moment, the workers that were alive before it still count.

@@ -8,7 +8,17 @@ from typing import Any
 import msgspec
 import xxhash
 
-from gradwire.errors import Conflict, Damaged, Error, Invalid, KeyReused, NoRoom, Rewound, Unavailable
+from gradwire.errors import (
+    Conflict,
+    Damaged,
+    Error,
+    Invalid,
+    KeyReused,
+    MissingPlugin,
+    NoRoom,
+    Rewound,
+    Unavailable,
+)
 from gradwire_workers.backends import Backend
 from gradwire_workers.commands import naming, rewind, verbs, versions
 from gradwire_workers.commands.messages import UNCHANGED, Command, Reply
@@ -176,7 +186,7 @@ class Engine:
             resident = await loader.load(self._blobs, self._compute, self._cache, name, with_arrays)
             if resident and not with_arrays and opening.may_write(resident.session, command):
                 resident = await loader.load(self._blobs, self._compute, self._cache, name, True)
-        except Damaged:
+        except (Damaged, MissingPlugin):
             if command.if_exists != "replace":
                 raise
             return await loader.damaged_placeholder(self._link, self._compute, name)

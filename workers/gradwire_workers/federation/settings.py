@@ -9,6 +9,7 @@ from pydantic import AfterValidator, Field, create_model, model_validator
 
 from gradwire.errors import Invalid
 from gradwire.secure.limits import FEWEST_MEMBERS, MOST_MEMBERS
+from gradwire_workers.federation import plugged
 from gradwire_workers.federation.aggregators import METHODS, AggregationMethod
 from gradwire_workers.federation.clients import Clients, Cohort
 from gradwire_workers.federation.options import Privacy, Sample, Secure
@@ -106,7 +107,7 @@ class Federation(Model):
         None, description="Counted from a round's first contribution."
     )
     cohort: Cohort | None = Field(None, description="Who may contribute, unless a round has its own cohort.")
-    aggregator: Aggregator | None = None
+    aggregator: Annotated[Aggregator | None, plugged.READ, plugged.WRITE] = None
     privacy: Privacy | None = None
     staleness_exponent: Annotated[float, Field(ge=0, le=16)] | None = Field(
         None, description="A contribution that is s versions stale counts (1 + s)^-exponent; by default 0.5."
@@ -182,7 +183,7 @@ class Federation(Model):
         """These settings with their mode's defaults, if they fit together."""
         defaults = {mode: _OF_EVERY_MODE | traits.defaults for mode, traits in MODE_TRAITS.items()}
         filled = _filled(self, "mode", defaults, "federation")
-        if self.traits.gathers:
+        if self.traits.gathers and not isinstance(self.aggregator, plugged.Plugged):
             aggregator = self.aggregator or Aggregator()
             filled["aggregator"] = _filled(aggregator, "name", _AGGREGATOR_DEFAULTS, "federation.aggregator")
         if self.cohort:

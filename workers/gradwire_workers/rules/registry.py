@@ -1,8 +1,9 @@
 """From what a user wrote to a resolved rule or schedule."""
 
 import inspect
+import json
 from collections.abc import Collection, Mapping
-from functools import lru_cache
+from functools import cache, lru_cache
 from types import ModuleType
 from typing import Any
 
@@ -10,10 +11,12 @@ import msgspec
 
 from gradwire.errors import Invalid
 from gradwire_workers.rules import optimizers, schedules
+from gradwire_workers.rules.guarded import guarded
 from gradwire_workers.rules.rule import Name, Rule
 from gradwire_workers.rules.schedule_base import Schedule
 from gradwire_workers.rules.spellings import respelled
 from gradwire_workers.runtime.discovery import modules_in
+from gradwire_workers.runtime.plugins import STAMP, Plugins
 from gradwire_workers.runtime.schema import quoted, suggestion, unboxed
 
 # What a library does in all of its optimizers.
@@ -48,16 +51,45 @@ def _choose(given: object, known: Collection[str], where: str, problem: str) -> 
     return given.lower()
 
 
-def _name(settings: object, known: Collection[str], where: str, kind: str) -> str:
+def _require_object(settings: object, where: str, kind: str) -> None:
     if not isinstance(settings, Mapping):
         raise Invalid(f"{where}: must be an object with the {kind}'s name and settings")
-    return _choose(settings.get("name"), known, f"{where}.name", f"unknown {kind}")
+
+
+def _offer(kind: type[Rule], name: str) -> Name:
+    for offer in kind.names:
+        if offer.name == name:
+            return offer
+    raise ValueError(f"the `names` of {kind.__name__} lack {name!r}, the name of its entry point")
+
+
+def _prepared(name: str, kind: type[Rule]) -> type[Rule]:
+    """A plug-in's rule, if it can be listed: one that cannot would fail the catalog and each heartbeat."""
+    entry = catalog_entry(kind, _offer(kind, name))
+    json.dumps(entry, allow_nan=False)
+    msgspec.msgpack.encode(entry)
+    return guarded(kind)
+
+
+RULE_PLUGINS = Plugins("gradwire.rules", Rule, RULES, _prepared)
+
+
+def _every_rule() -> dict[str, tuple[type[Rule], Name]]:
+    return RULES | {name: (kind, _offer(kind, name)) for name, kind in RULE_PLUGINS.working.items()}
 
 
 def resolve(settings: Mapping[str, Any], where: str = "optimizer") -> Rule:
     """The rule that `settings` name, with its preset filling whatever they leave out."""
-    name = _name(settings, RULES, where, "optimizer")
-    kind, offer = RULES[name]
+    _require_object(settings, where, "optimizer")
+    given = settings.get("name")
+    if plugin := RULE_PLUGINS.find(given, settings.get(STAMP), where):
+        return resolve_as(plugin, _offer(plugin, unboxed(given).lower()), settings, where)
+    known = RULES if isinstance(given, str) and given in RULES else _every_rule()
+    return resolve_as(*known[_choose(given, known, f"{where}.name", "unknown optimizer")], settings, where)
+
+
+def resolve_as(kind: type[Rule], offer: Name, settings: Mapping[str, Any], where: str = "optimizer") -> Rule:
+    name = offer.name
     preset = next(iter(offer.presets))
     if settings.get("preset") is not None:
         preset = _choose(settings["preset"], offer.presets, f"{where}.preset", f"{name} has no preset")
@@ -68,7 +100,8 @@ def resolve(settings: Mapping[str, Any], where: str = "optimizer") -> Rule:
 
 
 def resolve_schedule(settings: Mapping[str, Any], where: str = "schedule") -> Schedule:
-    name = _name(settings, SCHEDULES, where, "schedule")
+    _require_object(settings, where, "schedule")
+    name = _choose(settings.get("name"), SCHEDULES, f"{where}.name", "unknown schedule")
     return SCHEDULES[name].parse({**settings, "name": name}, where)
 
 
@@ -86,15 +119,22 @@ def _schema(kind: type[Rule | Schedule], name: str, defaults: Mapping[str, Any])
     return schema
 
 
+def catalog_entry(kind: type[Rule], offer: Name) -> dict[str, Any]:
+    """A rule's resolved settings under each preset, the default first, and their JSON schema."""
+    presets = {preset: resolve_as(kind, offer, {"preset": preset}).settings() for preset in offer.presets}
+    schema = _schema(kind, offer.name, next(iter(presets.values())))
+    schema["properties"]["preset"]["enum"] = list(presets)
+    return {"name": offer.name, "summary": offer.summary, "presets": presets, "schema": schema}
+
+
 def catalog() -> list[dict[str, Any]]:
-    """Every rule: its resolved settings under each preset, the default first, and their JSON schema."""
-    entries = []
-    for name, (kind, offer) in sorted(RULES.items()):
-        presets = {preset: resolve({"name": name, "preset": preset}).settings() for preset in offer.presets}
-        schema = _schema(kind, name, next(iter(presets.values())))
-        schema["properties"]["preset"]["enum"] = list(presets)
-        entries.append({"name": name, "summary": offer.summary, "presets": presets, "schema": schema})
-    return entries
+    rules = _every_rule()
+    return [catalog_entry(*rules[name]) for name in sorted(rules)]
+
+
+@cache
+def plugin_catalog() -> list[dict[str, Any]]:
+    return [catalog_entry(kind, _offer(kind, name)) for name, kind in RULE_PLUGINS.working.items()]
 
 
 def schedule_catalog() -> list[dict[str, Any]]:

@@ -40,7 +40,7 @@ class Name:
     def __init__(self, name: str, summary: str, /, **presets: dict[str, Any]) -> None:
         self.name = name
         self.summary = summary
-        self.presets = presets
+        self.presets = presets or {"default": {}}
 
 
 class Rule(Named):

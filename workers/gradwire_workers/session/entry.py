@@ -10,6 +10,7 @@ from gradwire.errors import NotFinite
 from gradwire_workers.rules import from_key
 from gradwire_workers.runtime.schema import quoted
 from gradwire_workers.session.arrays import FIELDS, Arrays, Inputs, Pending, state_name
+from gradwire_workers.session.effects.average import average_name
 from gradwire_workers.session.effects.federated import KeepPulls
 from gradwire_workers.session.effects.step import Assign, Effect, Step
 from gradwire_workers.session.participants import Participants, decoded
@@ -96,6 +97,8 @@ def results(
         touched.setdefault("parameters", {})[name] = update.parameter
         for slot, array in zip(update.rule.slots(update.parameter.shape), update.state, strict=True):
             touched.setdefault("state", {})[state_name(slot, name)] = array
+        if update.average is not None:
+            touched.setdefault("state", {})[average_name(name)] = update.average
     for effect in effects:
         if isinstance(effect, KeepPulls):
             touched["held"] = {key: arrays["held"][key] for key in effect.written(inputs)}

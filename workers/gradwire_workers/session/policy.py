@@ -118,10 +118,6 @@ class Policy:
         settings = self.settings.model_dump(mode="json", exclude={"defaulted"})
         for group, rule in zip(settings["groups"], self.rules[1:], strict=True):
             group["optimizer"] = rule.settings()
-        # Sessions from before this option keep a digest of these settings, which must still match.
-        for owner in (settings, *settings["groups"]):
-            if owner["optimizer"].get("cautious") is False:
-                del owner["optimizer"]["cautious"]
         return settings
 
     def group_of(self, name: str) -> int:

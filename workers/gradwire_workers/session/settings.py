@@ -76,6 +76,19 @@ class Noise(Model):
     seed: Count = 0
 
 
+class Ema(Model):
+    """A running average of the weights, which `averaged` reads."""
+
+    decay: Annotated[float, Field(ge=0, lt=1)] = Field(
+        0.999, description="The old average's share in a step."
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _by_decay(cls, given: Any) -> Any:
+        return {"decay": given} if type(given) in (int, float) else given
+
+
 class Keep(Model):
     """Versions that stay readable, beside those with a label."""
 
@@ -98,6 +111,7 @@ class Changes(Model):
     schedule: dict[str, Any] | None = Field(None, description="Multiplies each group's rate.")
     clip: Clip | None = None
     noise: Noise | None = None
+    ema: Ema | None = None
     federation: Federation | None = None
     max_staleness: Count = Field(0, description="How many versions a step's `base_version` may be behind.")
     staleness_exponent: Annotated[float, Field(ge=0, le=16)] = Field(

@@ -157,13 +157,14 @@ def download(
     name: Name,
     folder: Annotated[Path, typer.Argument(help="A new or empty folder.", show_default=False)],
     version: AtVersion = None,
+    averaged: Annotated[bool, typer.Option("--averaged", help="Take the averaged weights.")] = False,
     url: Url = None,
 ) -> None:
     """Save a session's model as a folder that from_pretrained loads."""
     if folder.exists() and any(folder.iterdir()):
         raise AlreadyExists(f"{folder} is not empty; give the model a folder of its own")
     with gradwire.Client(url) as client, output.transfer(name) as progress:
-        client.session(name).save_model(folder, version=version, progress=progress)
+        client.session(name).save_model(folder, version=version, averaged=averaged, progress=progress)
     output.say(f"wrote {', '.join(sorted(file.name for file in folder.iterdir()))} in {folder}")
 
 

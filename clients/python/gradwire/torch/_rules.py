@@ -11,6 +11,7 @@ import torch
 from torch import optim
 
 from gradwire.errors import Conflict, Invalid
+from gradwire.torch.server_rule import ServerRule, class_of, setting_names
 
 Group: TypeAlias = dict[str, Any]
 
@@ -46,10 +47,14 @@ _NOT_ARITHMETIC = {"params", "foreach", "fused", "capturable", "differentiable"}
 def torch_class(optimizer: object) -> type[optim.Optimizer]:
     """The class of torch.optim whose arithmetic `optimizer` has, if the service has it too."""
     kind = type(optimizer)
-    base: type[optim.Optimizer] | None = next((base for base in kind.__mro__ if base in _CLASSES), None)
+    bases = (*_CLASSES, ServerRule)
+    base: type[optim.Optimizer] | None = next((base for base in kind.__mro__ if base in bases), None)
     if base is None or not isinstance(optimizer, optim.Optimizer):
         known = ", ".join(known.__name__ for known in _CLASSES)
-        raise Invalid(f"{kind.__name__} cannot run remotely; these classes of torch.optim can: {known}")
+        raise Invalid(
+            f"{kind.__name__} cannot run remotely; these classes of torch.optim can: {known}. "
+            "gradwire.torch.ServerRule names any of the server's rules"
+        )
     # torch wraps `step` for its hooks, and a scheduler wraps it again. Any other wrapper may change the step.
     wrapper = vars(optimizer).get("step")
     stepper: Any = kind
@@ -62,7 +67,7 @@ def torch_class(optimizer: object) -> type[optim.Optimizer]:
         )
     if optimizer.defaults.get("differentiable"):
         raise Invalid("autograd cannot follow a remote step; use differentiable=False")
-    return base
+    return class_of(optimizer.defaults["rule"]) if base is ServerRule else base
 
 
 def moves_only_rows(kind: type[optim.Optimizer], group: Group) -> bool:
@@ -115,6 +120,10 @@ class Hyperparameters:
         keys = options.keys() & _OPTIONS
         self._newer = {name: options[name].default for name in options.keys() - _OPTIONS - _NOT_ARITHMETIC}
         self._fixed = {}
+        if issubclass(kind, ServerRule):
+            self._rule["preset"] = optimizer.defaults["preset"]
+            keys = setting_names(optimizer)
+            self._newer = {}
         if kind is optim.Adagrad:  # which reads this one from its defaults, whatever a group says
             start = "initial_accumulator_value"
             keys.remove(start)
@@ -150,7 +159,7 @@ class Hyperparameters:
             if any(values.get(key) != ours for key, ours in self._rule.items()):
                 raise Conflict(
                     f"the session runs {values['name']} with the preset {values.get('preset')}, "
-                    f"and not torch's {self._rule['name']}"
+                    f"and not {self._rule['preset']}'s {self._rule['name']}"
                 )
         self._held = [
             [(each["match"], {key: _plain(v) for key, v in each["optimizer"].items()}) for each in groups]

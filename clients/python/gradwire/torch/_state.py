@@ -12,11 +12,13 @@ from gradwire._json import plain
 from gradwire.dtypes import FLOATS, Tensor, is_float
 from gradwire.errors import Invalid
 from gradwire.torch._arrays import to_array, to_tensor
+from gradwire.torch.server_rule import ServerRule
 
 State: TypeAlias = defaultdict[torch.Tensor, Any]
 
 # The numbers that torch keeps as 0-d tensors, and the service as a tensor's `memory`.
 _SCALARS = ("mu_product", "eta", "mu")
+_MEMORY = "memory/"  # starts the key of each such number of a `ServerRule`, which is a plain float
 _UNCOUNTED = ("SGD", "Muon")
 
 
@@ -28,8 +30,9 @@ def read(checkpoint: Tensor, kind: type[optim.Optimizer], parameters: Mapping[st
         slot, _, name = key.partition("/")
         slots[name][slot] = array
     state: State = defaultdict(dict)
+    is_served = issubclass(kind, ServerRule)
     for name, parameter in parameters.items():
-        if name not in slots:
+        if name not in slots and not (is_served and name in fields["progress"]):
             continue
         progress = fields["progress"].get(name, {"steps": 0, "memory": {}})
         entry = state[parameter]
@@ -37,7 +40,11 @@ def read(checkpoint: Tensor, kind: type[optim.Optimizer], parameters: Mapping[st
             entry["step"] = progress["steps"]
         elif kind.__name__ not in _UNCOUNTED:
             entry["step"] = _scalar(progress["steps"])
-        entry |= {key: _scalar(value) for key, value in progress["memory"].items() if key in _SCALARS}
+        for key, number in progress["memory"].items():
+            if is_served:
+                entry[_MEMORY + key] = float(number)
+            elif key in _SCALARS:
+                entry[key] = _scalar(number)
         for slot, array in slots[name].items():
             value = to_tensor(array, parameter)
             # torch's fused kernels take for granted that state has its parameter's strides.
@@ -97,6 +104,8 @@ def write(
         if not entry or not is_float(array.dtype):
             continue
         memory = {key: float(entry.pop(key)) for key in _SCALARS if key in entry}
+        for key in [key for key in entry if key.startswith(_MEMORY)]:
+            memory[key.removeprefix(_MEMORY)] = float(entry.pop(key))
         if "momentum_buffer" in entry:
             memory["buffer_begun"] = 1.0
         progress[name] = {"steps": int(entry.pop("step", 1)), "memory": memory}

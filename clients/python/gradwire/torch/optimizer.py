@@ -3,7 +3,8 @@
 import copyreg
 import functools
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from gradwire.torch._extras import Extras, without_extras
 from gradwire.torch._run import Run
 from gradwire.torch._sync import SessionSync
 from gradwire.torch._weights import Weights
+from gradwire.torch.server_rule import ServerRule, fill_defaults, require_same_rule
 
 
 class Remote(Optimizer):
@@ -26,6 +28,7 @@ class Remote(Optimizer):
     _run: Run
     _local_class: type[Optimizer]
     _fetched: _state.State | None = None  # what `state` was before anyone could edit it
+    _is_averaged = False
 
     @property
     def session(self) -> Session:
@@ -57,6 +60,7 @@ class Remote(Optimizer):
 
     def _push_structure(self) -> None:
         """Tells the session of edits to `state` and to the groups' lists of parameters."""
+        self._require_own_weights()
         state = vars(self).get("state")
         sync = self._sync
         if state is not None:
@@ -65,6 +69,10 @@ class Remote(Optimizer):
             self._drop_cached_state()
         if not sync.weights.match(self.param_groups):
             sync.regroup(self)
+
+    def _require_own_weights(self) -> None:
+        if self._is_averaged:
+            raise Invalid("the model holds the averaged weights; leave `with optimizer.averaged()` first")
 
     def _drop_cached_state(self) -> None:
         vars(self).pop("state", None)
@@ -100,8 +108,24 @@ class Remote(Optimizer):
         self._push_structure()
         self._run.mark(self, label)
 
+    @contextmanager
+    def averaged(self) -> Iterator[None]:
+        """Within this the model holds the session's averaged weights, and afterwards its own again."""
+        self._push_structure()
+        weights = self._sync.weights
+        averages = self.session.read(list(weights.parameters), averaged=True)
+        own = {name: array.copy() for name, array in weights.arrays().items()}
+        self._is_averaged = True
+        try:
+            weights.edit(averages)
+            yield
+        finally:
+            weights.edit(own)
+            self._is_averaged = False
+
     def pull(self) -> None:
         """Loads the session's weights into the model, over any local edits."""
+        self._require_own_weights()
         self._drop_cached_state()
         self._sync.pull()
 
@@ -132,6 +156,8 @@ class Remote(Optimizer):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if not isinstance(state_dict, Mapping) or not state_dict.keys() >= {"state", "param_groups"}:
             raise Invalid("an optimizer's state_dict is a mapping with `state` and `param_groups`")
+        self._require_own_weights()
+        require_same_rule(self, state_dict["param_groups"])
         if not self._sync.weights.match(self.param_groups):
             self._push_structure()
         before = self.param_groups
@@ -197,6 +223,8 @@ def remote(
     if client is None:
         client = Client()
         weakref.finalize(optimizer, client.close)
+    if isinstance(optimizer, ServerRule):
+        fill_defaults(optimizer, client.optimizers())
     ranks = _ranks.sharing(name) if distributed else _ranks.Alone()
     sync = SessionSync(optimizer, kind, client, name, ranks, model)
     sync.open(optimizer, if_exists, settings)

@@ -12,9 +12,11 @@ from gradwire_workers.commands.federated import budget, participation
 from gradwire_workers.commands.step import plan
 from gradwire_workers.federation import pieces, privacy, scores
 from gradwire_workers.federation.aggregators import AggregationMethod
+from gradwire_workers.federation.aggregators.base import Client
 from gradwire_workers.federation.aggregators.median import Median
 from gradwire_workers.federation.clients import MOST_NAMED
 from gradwire_workers.federation.sums import Term
+from gradwire_workers.runtime.plugins import blamed
 from gradwire_workers.session.arrays import Arrays, Inputs, Layouts, state_name
 from gradwire_workers.session.effects.step import Assign
 from gradwire_workers.session.participants import Participant
@@ -51,7 +53,8 @@ def of_round(session: Session, arrays: Arrays, now: float) -> Decision:
     if method is None:
         return of_sums(session, arrays, arrays["round"], now)
     derived = allocate(session, arrays.backend, session.round_names)
-    selected = _fill_robustly(session, arrays, method, derived)
+    with blamed(method):
+        selected = _fill_robustly(session, arrays, method, derived)
     decision = step(session, derived, list(session.participants.values()), now)
     if selected is not None and len(selected) <= MOST_NAMED:
         decision.note(selected=selected)
@@ -137,14 +140,19 @@ def _fill_robustly(
     selected = method.select(backend, deltas.values(), len(clients))
     counted = range(len(clients)) if selected is None else selected
     weights = [session.participants[client].weight for client in clients]
+    described = [
+        Client(c, weight, session.participants[c].metrics) for c, weight in zip(clients, weights, strict=True)
+    ]
+    factors = method.weigh(backend, deltas.values(), described)
     for name, out in derived["gradients"].items():
-        values = method.combine(backend, [deltas[name][i] for i in counted], [weights[i] for i in counted])
+        values = method.combine(backend, [deltas[name][i] for i in counted], [factors[i] for i in counted])
         pieces.fill(backend, out, values, -1.0, len(counted))
     # A client with good weights may still have bad buffers, so those are judged over all the clients.
     for_buffers = method if selected is None else Median()
     for name, out in derived["parameters"].items():
         if is_float(out.dtype):
-            pieces.fill(backend, out, for_buffers.combine(backend, held(name), weights), 1.0, len(clients))
+            values = for_buffers.combine_buffer(backend, held(name), weights)
+            pieces.fill(backend, out, values, 1.0, len(clients))
         else:
             in_order = backend.xp.sort(backend.xp.stack(held(name)), axis=0)
             backend.download([in_order[len(clients) // 2]], [out])

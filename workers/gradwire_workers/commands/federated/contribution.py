@@ -12,6 +12,8 @@ from gradwire_workers.commands.decision import Decision, Request
 from gradwire_workers.commands.federated import budget, divergence, identity, limits
 from gradwire_workers.commands.federated.modes import mode_of
 from gradwire_workers.commands.messages import Reply
+from gradwire_workers.federation.aggregators.base import Client
+from gradwire_workers.runtime.plugins import blamed
 from gradwire_workers.runtime.schema import quoted
 from gradwire_workers.session import terms
 from gradwire_workers.session.arrays import Inputs
@@ -35,6 +37,9 @@ def decide(session: Session, request: Request[requests.Contribution]) -> Decisio
     participant = Participant(client, weight, staleness, fields.metrics, tag=fields.tag)
     kind = _kind(inputs)
     mode.admit(session, request, participant)
+    if method := federation.method():
+        with blamed(method):
+            method.admit(Client(client, weight, fields.metrics))
     first = not session.tensors
     if first and kind == "parameters":
         if federation.privacy or request.command.client is not None:

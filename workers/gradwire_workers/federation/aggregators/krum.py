@@ -1,11 +1,11 @@
 from collections.abc import Iterable, Sequence
 
-import numpy as np
 from pydantic import Field
 
 from gradwire_workers.backends import Array, Backend
 from gradwire_workers.federation import pieces
 from gradwire_workers.federation.aggregators.distances import ByDistance, squared_distances
+from gradwire_workers.federation.aggregators.shared import weighted_sum
 from gradwire_workers.federation.clients import Clients
 from gradwire_workers.federation.sums import shares
 
@@ -26,5 +26,4 @@ class Krum(ByDistance):
         return sorted(best.tolist())
 
     def combine(self, backend: Backend, arrays: Sequence[Array], weights: list[float]) -> pieces.Values:
-        pairs = list(zip(arrays, shares(weights), strict=True))
-        return lambda part: sum(array[part].astype(np.float64) * share for array, share in pairs)
+        return weighted_sum(arrays, shares(weights))

@@ -11,5 +11,8 @@ class Median(AggregationMethod):
 
     name = "median"
 
+    def outvotes_one(self, clients: int) -> bool:
+        return clients >= 3
+
     def combine(self, backend: Backend, arrays: Sequence[Array], weights: list[float]) -> pieces.Values:
         return lambda part: row_medians(sorted_block(backend, arrays, part))

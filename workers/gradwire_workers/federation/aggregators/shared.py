@@ -1,10 +1,16 @@
-"""Order statistics of a few thousand coordinates at a time."""
+"""Sums and order statistics of a few thousand coordinates at a time."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
 from gradwire_workers.backends import Array, Backend
+from gradwire_workers.federation import pieces
+
+
+def weighted_sum(arrays: Sequence[Array], factors: Sequence[float]) -> pieces.Values:
+    pairs = list(zip(arrays, factors, strict=True))
+    return lambda part: sum(array[part].astype(np.float64) * factor for array, factor in pairs)
 
 
 def sorted_block(backend: Backend, arrays: Sequence[Array], part: slice) -> Array:

@@ -11,6 +11,7 @@ from gradwire_workers.backends import Array, Update
 from gradwire_workers.rules import Slot, from_key
 from gradwire_workers.session import precision
 from gradwire_workers.session.arrays import Arrays, Inputs, Pending, state_name
+from gradwire_workers.session.effects import average
 from gradwire_workers.session.effects.backlog import Recall
 from gradwire_workers.session.effects.federated import Accumulate, KeepContribution, KeepPulls, Release
 from gradwire_workers.session.effects.labels import DropExtras, KeepExtra
@@ -77,6 +78,7 @@ class Step(msgspec.Struct, tag="step", omit_defaults=True):
     scales: dict[str, float] = {}
     noise_sigma: float = 0.0
     noise_seed: tuple[int, ...] = ()
+    average_share: float = 0.0
 
     def apply(self, session: Session, arrays: Arrays, inputs: Inputs) -> Pending:
         gradients = inputs.on_device("gradients", session)
@@ -112,6 +114,8 @@ class Step(msgspec.Struct, tag="step", omit_defaults=True):
                     update.noise = self._noise(arrays, name, gradient)
                 if sparse:
                     update.rows = inputs.rows(name)
+                if self.average_share:
+                    average.attach(update, arrays, name, self.average_share)
                 pending.append((name, update))
         return pending
 
@@ -126,6 +130,7 @@ Effect = (
     Assign
     | Clear
     | Step
+    | average.DropAverages
     | Recall
     | Accumulate
     | AddMasked

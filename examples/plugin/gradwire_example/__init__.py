@@ -1,0 +1,1 @@
+"""A rule and an aggregator for gradwire. `pyproject.toml` names their entry points."""
