@@ -85,7 +85,7 @@ def test_sigterm_finishes_requests_wakes_waits_and_writes_snapshots(tmp_path, re
                     next(
                         seen
                         for seen in monitor.listen()
-                        if seen["command"].endswith("awaited}:head id version")
+                        if seen["command"].endswith("awaited}:head id version turn")
                     )
 
                 server.process.terminate()
