@@ -83,6 +83,7 @@ class Fleet:
         self._engine = None
         self._inbox = None
         if self.backend:
+            self.backend.prepare()
             capacity = options.memory_bytes or machine.session_memory(self.backend.memory_bytes)
             self._engine = Engine(blobs, self.backend, capacity, self.id)
             self._inbox = Inbox(blobs, self._engine)

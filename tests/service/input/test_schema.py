@@ -56,7 +56,7 @@ def test_an_operation(server, client, schema, name, path, method):
             case.body = {k: v for k, v in case.body.items() if k not in tensors} | {
                 "gradients": {"w": [1, 2]}
             }
-        if path.endswith("/parameters") and method == "get":
+        if path.endswith(("{name}", "/parameters", "/secure")) and method == "get":
             case.query = {**(case.query or {}), "wait": 0}
         case.call_and_validate(base_url=server.url, checks=checks)
 

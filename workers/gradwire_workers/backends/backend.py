@@ -46,6 +46,9 @@ class Backend(ABC):
     xp: Any = np
     memory_bytes: int | None = None
 
+    def prepare(self) -> None:  # noqa: B027
+        """Does now what would otherwise slow a worker's first steps."""
+
     def device(self) -> AbstractContextManager[object]:
         """Within this, calls of `xp` reach the backend's device."""
         return nullcontext()

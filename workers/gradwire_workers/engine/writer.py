@@ -178,7 +178,8 @@ class Writer:
             "step": session.step,
             "updated": now,
         }
-        if session.policy.settings.federation or session.revisions != resident.session.revisions:
+        is_revised = (session.id, session.revisions) != (resident.session.id, resident.session.revisions)
+        if is_revised or session.policy.settings.federation:
             fields["turn"] = session.turn()
             fields["idle"] = int(sampling.awaits_first_request(session))
         if decision.deadline is not None or (resident.deadline and not session.is_round_open):

@@ -3,7 +3,6 @@
 import importlib
 import logging
 import threading
-from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
@@ -16,8 +15,6 @@ from gradwire_workers.backends.kernels import Kernel
 _log = logging.getLogger("gradwire.numba")
 
 _compiler = ThreadPoolExecutor(1, "gradwire-compile")
-# Thousands of small NumPy calls would keep the GIL from the compiler. After this many, a thread waits for it.
-_MOST_STAND_INS = 2000
 
 
 class NumbaBackend(NumpyBackend):
@@ -29,7 +26,11 @@ class NumbaBackend(NumpyBackend):
         self._blocking = wait
         self._loops: dict[object, Any] = {}
         self._builds: dict[object, Future[None]] = {}
-        self._stand_ins: Counter[object] = Counter()
+
+    def prepare(self) -> None:
+        self._start("first", lambda: None, "first_loop")
+        if build := self._builds.get("first"):
+            build.result()
 
     def _kernel_loop(self, kernel: Kernel) -> Callable[..., bool]:
         return self._loops.get(kernel) or self._start(kernel, super()._kernel_loop(kernel), "kernel_loop")
@@ -64,11 +65,8 @@ class NumbaBackend(NumpyBackend):
                 self._loops[key] = stand_in
                 _log.exception("Numba could not compile a loop, so NumPy goes on computing it")
 
-        self._stand_ins[key] += 1
         if self._blocking:
             build()
         elif key not in self._builds:
             self._builds[key] = _compiler.submit(build_in_background)
-        elif self._stand_ins[key] > _MOST_STAND_INS and threading.current_thread() != threading.main_thread():
-            self._builds[key].result()
         return self._loops.get(key, stand_in)  # type: ignore[no-any-return]

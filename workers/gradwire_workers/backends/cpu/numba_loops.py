@@ -9,6 +9,7 @@ import numpy as np
 from ml_dtypes import bfloat16
 
 from gradwire_workers.backends.backend import BLOCK, LANES
+from gradwire_workers.backends.cpu.numba_cache import compiled
 from gradwire_workers.backends.cpu.numpy_backend import Loop
 from gradwire_workers.backends.kernels import Kernel
 from gradwire_workers.backends.trace import Program
@@ -37,16 +38,6 @@ def _flat(dtype: Any) -> Any:
     return numba.types.Array(numba.from_dtype(np.dtype(dtype)), 1, "C", aligned=False)
 
 
-def _compile(function: Callable[..., Any], *types: Any) -> Callable[..., Any]:
-    """The bare entry point, which spares each call Numba's search for a matching signature."""
-    compiled = numba.njit(types, nogil=True, error_model="numpy", no_cfunc_wrapper=True)(function)
-    _alive.append(compiled)
-    return compiled.get_overload(types)  # type: ignore[no-any-return]
-
-
-_alive: list[object] = []  # an entry point does not keep its machine code from being freed
-
-
 def _indented(lines: Iterable[str], depth: int = 1) -> list[str]:
     return ["    " * depth + line for line in lines]
 
@@ -69,11 +60,12 @@ def _compile_source(program: Program, body: list[str], outs: Sequence[str] = ())
         *(f"h{i} = real(s{i})" for i in scalars),
     ]
     head = f"def loop({', '.join([*outs, *arrays, *(f's{i}' for i in scalars)])}):"
-    namespace: dict[str, Any] = {"np": np, "real": np.dtype(program.dtype).type}
+    source = "\n".join([head, *_indented(start + body)])
+    namespace: dict[str, Any] = {"__name__": __name__, "np": np, "real": np.dtype(program.dtype).type}
     # The source is made of the tracer's own names, never of a user's text.
-    exec("\n".join([head, *_indented(start + body)]), namespace)
+    exec(compile(source, __file__, "exec"), namespace)  # Numba caches only a function that names a file.
     types = [_flat(np.float64)] * len(outs) + [_flat(program.dtype)] * program.arrays
-    return _compile(namespace["loop"], *types, *[numba.float64] * program.scalars)
+    return compiled(namespace["loop"], *types, *[numba.float64] * program.scalars, source=source)
 
 
 @cache
@@ -117,6 +109,15 @@ def terms_loop(kernel: Kernel) -> Callable[..., None]:
     return _compile_source(program, body, outs=["sums"])
 
 
+def _nothing() -> None:
+    pass
+
+
+def first_loop(_: object) -> Callable[[], None]:
+    """Numba sets itself up for its first loop, which takes far longer than loading any later one."""
+    return compiled(_nothing)
+
+
 def _sum_blocks(array: np.ndarray, sums: np.ndarray) -> None:
     lanes = np.empty(LANES)
     for block in range(sums.size):
@@ -147,7 +148,7 @@ def _sum_blocks(array: np.ndarray, sums: np.ndarray) -> None:
 
 @cache
 def sum_loop(dtype: np.dtype) -> Loop:
-    return _compile(_sum_blocks, _flat(dtype), _flat(np.float64))
+    return compiled(_sum_blocks, _flat(dtype), _flat(np.float64))
 
 
 def _accumulate(total: np.ndarray, value: np.ndarray, base: np.ndarray | None, factor: float) -> None:
@@ -162,7 +163,7 @@ def _accumulate(total: np.ndarray, value: np.ndarray, base: np.ndarray | None, f
 @cache
 def accumulate_loop(key: tuple[str, str]) -> Callable[..., None]:
     flat = _flat(key[1])
-    return _compile(_accumulate, _flat(np.float64), flat, numba.optional(flat), numba.float64)
+    return compiled(_accumulate, _flat(np.float64), flat, numba.optional(flat), numba.float64)
 
 
 # Numba has no 16-bit floats, so the casts work on bits. The numbers below are float32 bit patterns.
@@ -215,4 +216,4 @@ def cast_loop(dtypes: tuple[np.dtype, np.dtype]) -> Loop | None:
     if dtypes not in _CASTS:
         return None
     # The entry point checks only the item size, so the float arrays need no view as integers.
-    return _compile(_CASTS[dtypes], *(_flat(f"u{dtype.itemsize}") for dtype in dtypes))
+    return compiled(_CASTS[dtypes], *(_flat(f"u{dtype.itemsize}") for dtype in dtypes))
