@@ -32,6 +32,7 @@ from gradwire_workers.store.blobs.stores import Blobs
 from gradwire_workers.store.records import Receipt, new_head
 
 _ENTRY_BYTES = 1024  # About what an entry takes in Redis beside its body.
+_SMALL_STATES = 3  # A session's state is about this many times its gradient.
 
 
 @dataclass(slots=True)
@@ -252,6 +253,9 @@ class Writer:
         if self._snapshots.is_due(resident, cost):
             self._snapshots.request(name, resident)
         self._compute.counts["writes"] += 1
+        outside = self._blobs.outside
+        if outside and footprint < outside.least_bytes * _SMALL_STATES:
+            outside.small_commit_at = time.monotonic()
 
 
 def _may_change_size(before: Session, after: Session) -> bool:

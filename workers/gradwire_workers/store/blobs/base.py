@@ -1,5 +1,6 @@
 """What a blob is, and what a store of blobs must provide."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import ClassVar
@@ -53,6 +54,7 @@ class BlobStore(ABC):
 
     name: ClassVar[str]
     least_bytes: ClassVar[int]  # A smaller body is quicker to keep in Redis.
+    small_commit_at = -math.inf  # When a session that does not use this store last committed.
 
     def __init__(self, address: str) -> None:
         self.address = address

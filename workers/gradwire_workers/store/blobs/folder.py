@@ -31,6 +31,10 @@ _LEAST_WRITE_BYTES = 1 << 20
 _MOST_WRITE_BYTES = 64 << 20
 _PATIENT_WRITE_BYTES = 4 << 20  # A snapshot goes in such pieces, between the writes that requests wait for.
 _MOST_PATIENCE_S = 0.05
+# Redis's sync waits for whatever the disk has been given. So while small sessions are committing, a blob
+# goes in pieces of this size, each synced. That costs a large step a fifth.
+_SHARING_WRITE_BYTES = 1 << 20
+_SHARING_S = 0.5
 SPARES_IDLE_S = 10  # Spares go once none has been made or claimed for this long,
 _SPARE_LIFE_S = 60  # and each goes once it is this old.
 
@@ -264,6 +268,9 @@ class _FileUpload(Upload):
         if self._file is None:
             self._file = self._folder._open_for_writing(self.id, self._data)
         most = _MOST_WRITE_BYTES if self._urgent else _PATIENT_WRITE_BYTES
+        is_sharing = time.monotonic() - self._folder.small_commit_at < _SHARING_S
+        if is_sharing:
+            most = _SHARING_WRITE_BYTES
         end = min(self._filled // PAGE_BYTES * PAGE_BYTES, self._written + most)
         if not self._urgent:
             self._let_urgent_ones_pass()
@@ -271,6 +278,8 @@ class _FileUpload(Upload):
             self._written += os.pwrite(self._file, self._data.data[self._written : end], self._written)
         rest = self._data.size - self._written
         if self._filled < self._data.size or rest >= PAGE_BYTES:
+            if is_sharing:
+                _sync_data(self._file)
             return False
         if rest:
             with mmap.mmap(-1, PAGE_BYTES) as page:  # It is aligned and holds zeros, unlike the buffer's end.
