@@ -61,7 +61,7 @@ async def test_a_user_with_no_channels_is_told_so(redis):
     redis.ask(redis.nodes[0], "ACL", "SETUSER", "default", "resetchannels")
     async with streams(redis.url) as caller:
         await caller.create("s", 300_000)
-        with pytest.raises(errors.Error, match=r"no permissions.*channel"):
+        with pytest.raises(errors.Error, match=r"[Nn]o permissions.*channel"):
             await caller.step("s", 300_000)
         assert (await caller.call("status", "s")).fields["version"] == 1
 

@@ -176,6 +176,7 @@ class Node:
 
     async def _connect(self, timeout_s: float) -> Wire:
         options = {"socket_connect_timeout": 2, **self._options, "protocol": 2, "socket_timeout": None}
+        options["driver_info"] = None  # Else it sends CLIENT SETINFO, which an ACL user may not.
         async with asyncio.timeout(timeout_s):
             return await Wire.open(self._kind(**options))
 
