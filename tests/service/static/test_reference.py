@@ -1,5 +1,6 @@
 """The API reference, in Chromium."""
 
+import pytest
 from playwright.sync_api import expect
 
 from gradwire_service.api import openapi
@@ -9,6 +10,13 @@ OPERATIONS = {
     for path, item in openapi.document()["paths"].items()
     for method, operation in item.items()
 }
+
+
+@pytest.fixture(autouse=True)
+def no_example_sessions(client):
+    """The schema's fuzzer sends the same examples to the shared server, and leaves their sessions."""
+    for listed in client.sessions(search="api-example"):
+        client.session(listed["name"]).delete()
 
 
 def send_example(http, method, path, operation):
