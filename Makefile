@@ -1,4 +1,4 @@
-PYTHON ?= python3
+PYTHON ?= python$(shell cat .python-version)
 export PATH := $(PATH):$(CURDIR)/.redis/bin
 
 # Flower pins an older FastAPI, so it has an environment of its own, which also tests the server on that version.
@@ -45,7 +45,7 @@ $(NODE_MODULES): $(TYPESCRIPT)/package-lock.json
 .venv-flower/.installed: EXTRAS = test,flower
 
 %/.installed: pyproject.toml
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "gradwire needs Python 3.11 or later; set PYTHON")'
+	@command -v $(PYTHON) >/dev/null || { echo "gradwire needs $(PYTHON); install it, or set PYTHON to its path" >&2; exit 1; }
 	$(PYTHON) -m venv $*
 	$*/bin/pip install -q -e '.[$(EXTRAS)]'
 	@touch $@

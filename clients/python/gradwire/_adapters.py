@@ -2,13 +2,13 @@
 
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, Literal, TypeAlias, get_args
+from typing import Any, Literal, get_args
 
 from gradwire.client import Client, Session
 from gradwire.errors import AlreadyExists, Conflict, Invalid, NotFound, Stale
 from gradwire.parameters import Parameters
 
-IfExists: TypeAlias = Literal["error", "resume", "keep", "replace"]
+type IfExists = Literal["error", "resume", "keep", "replace"]
 
 _AFRESH = 'if_exists="replace" starts afresh'
 _NO_ROUNDS = "these steps would move the model without waiting for a round. A site uses session.rounds()"

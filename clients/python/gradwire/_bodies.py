@@ -3,7 +3,7 @@
 import os
 import sys
 from collections.abc import Hashable, Iterator, Mapping
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -12,8 +12,8 @@ from gradwire._plans import Body, Progress
 from gradwire.dtypes import Tensor
 from gradwire.errors import Invalid
 
-Tensors: TypeAlias = Mapping[str, Any]
-FilePath: TypeAlias = str | os.PathLike[str]
+type Tensors = Mapping[str, Any]
+type FilePath = str | os.PathLike[str]
 
 _PIECE_BYTES = 1 << 20
 

@@ -6,7 +6,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Generic, Literal, Self, TypeAlias, TypeVar
+from typing import Any, Literal, Self
 from urllib.parse import quote
 
 from gradwire import _published as published
@@ -18,10 +18,10 @@ from gradwire.dtypes import Tensor
 from gradwire.errors import Damaged, Invalid, MissingPlugin, NotFound
 from gradwire.parameters import Label, Parameters
 
-Json: TypeAlias = dict[str, Any]
-IfExists: TypeAlias = Literal["error", "keep", "replace"]
+type Json = dict[str, Any]
+type IfExists = Literal["error", "keep", "replace"]
 
-Version: TypeAlias = int | str  # A number, or a label.
+type Version = int | str  # A number, or a label.
 
 POLL_S = 30.0
 
@@ -422,10 +422,7 @@ def _label_path(label: str) -> str:
     return f"/versions/{quote(label, safe='')}"
 
 
-S = TypeVar("S", bound=SessionCalls)
-
-
-class ClientCalls(ABC, Generic[S]):
+class ClientCalls[S: SessionCalls](ABC):
     _server: Server
 
     @property

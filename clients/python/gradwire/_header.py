@@ -5,7 +5,7 @@ import math
 import re
 from collections.abc import Mapping
 from functools import lru_cache
-from typing import Annotated, Any, NamedTuple, TypeAlias
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
 
@@ -14,8 +14,8 @@ from gradwire._json import plain, read_json, refuse_repeats
 from gradwire.dtypes import MOST_DIMENSIONS, DType
 from gradwire.errors import Invalid, Unreadable
 
-Fields: TypeAlias = dict[str, Any]
-Layout: TypeAlias = Mapping[str, tuple[DType, tuple[int, ...]]]
+type Fields = dict[str, Any]
+type Layout = Mapping[str, tuple[DType, tuple[int, ...]]]
 
 _METADATA = "__metadata__"
 _LEAD = b'{"__metadata__":{"gradwire":'

@@ -9,7 +9,7 @@ import urllib.request
 from collections.abc import Callable, Coroutine
 from contextlib import closing, suppress
 from dataclasses import replace
-from typing import Any, Concatenate, ParamSpec, Protocol, TypedDict, TypeVar
+from typing import Any, Concatenate, Protocol, TypedDict
 
 import httpx
 import numpy as np
@@ -19,8 +19,6 @@ from gradwire._plans import Plan, Send, Server
 from gradwire._transport import Pool, Received
 from gradwire.errors import Error, Invalid
 
-P = ParamSpec("P")
-T = TypeVar("T")
 _File = str | os.PathLike[str]
 
 DEFAULT_URL = "http://127.0.0.1:8750"
@@ -148,7 +146,7 @@ class Blocking(Connection):
     def _general(self) -> httpx.HTTPTransport:
         return httpx.HTTPTransport(**self._httpx_options())
 
-    def run(self, plan: Plan[T]) -> T:
+    def run[T](self, plan: Plan[T]) -> T:
         outcome = None
         with closing(plan):
             while True:
@@ -181,7 +179,7 @@ class Awaiting(Connection):
     def _general(self) -> httpx.AsyncHTTPTransport:
         return httpx.AsyncHTTPTransport(**self._httpx_options())
 
-    async def run(self, plan: Plan[T]) -> T:
+    async def run[T](self, plan: Plan[T]) -> T:
         outcome = None
         with closing(plan):
             while True:
@@ -220,7 +218,9 @@ class _HasAwaiting(Protocol):
     _io: Awaiting
 
 
-def blocking(plan: Callable[Concatenate[Any, P], Plan[T]]) -> Callable[Concatenate[_HasBlocking, P], T]:
+def blocking[**P, T](
+    plan: Callable[Concatenate[Any, P], Plan[T]],
+) -> Callable[Concatenate[_HasBlocking, P], T]:
     """The method that runs `plan`, with its signature and docstring."""
 
     @functools.wraps(plan)
@@ -230,7 +230,7 @@ def blocking(plan: Callable[Concatenate[Any, P], Plan[T]]) -> Callable[Concatena
     return method
 
 
-def awaiting(
+def awaiting[**P, T](
     plan: Callable[Concatenate[Any, P], Plan[T]],
 ) -> Callable[Concatenate[_HasAwaiting, P], Coroutine[Any, Any, T]]:
     """The coroutine method that runs `plan`, with its signature and docstring."""

@@ -7,7 +7,7 @@ from collections.abc import Callable, Generator, Iterable, Mapping
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import Any, BinaryIO, TypeAlias, TypeVar
+from typing import Any, BinaryIO
 from urllib.parse import urlencode
 
 import httpx
@@ -18,8 +18,7 @@ from gradwire._transport import Received, Request
 from gradwire.dtypes import Tensor
 from gradwire.errors import Error, Forbidden, Invalid, TooLarge, Unauthorized, Unavailable
 
-T = TypeVar("T")
-Progress: TypeAlias = Callable[[int, int], None]
+type Progress = Callable[[int, int], None]
 
 _log = logging.getLogger("gradwire")
 
@@ -41,7 +40,7 @@ class Send:
 
 
 # A plan yields a request to make or seconds to sleep, and is resumed with the reply or the transport's error.
-Plan: TypeAlias = Generator[Send | float, Received | httpx.RequestError | None, T]
+type Plan[T] = Generator[Send | float, Received | httpx.RequestError | None, T]
 
 
 @dataclass(slots=True)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal, TypeAlias, get_args
+from typing import Literal, get_args
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from gradwire import dtypes
 from gradwire.dtypes import Tensor
 from gradwire.errors import Invalid, NotFinite
 
-Compression: TypeAlias = Literal["float16", "bfloat16", "int8"]
+type Compression = Literal["float16", "bfloat16", "int8"]
 
 BLOCK_SIZE = 256
 

@@ -1,13 +1,13 @@
 """The element types that a tensor may have, by their safetensors codes."""
 
 from importlib import import_module
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-Tensor: TypeAlias = NDArray[Any]
-DType: TypeAlias = np.dtype[Any]
+type Tensor = NDArray[Any]
+type DType = np.dtype[Any]
 
 MOST_DIMENSIONS = 64  # NumPy's own limit
 

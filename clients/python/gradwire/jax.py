@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from functools import partial
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
@@ -16,8 +16,6 @@ from gradwire.errors import Conflict, Invalid
 
 __all__ = ["Remote", "flatten", "remote", "unflatten"]
 
-Tree = TypeVar("Tree")
-State = TypeVar("State")
 
 _LARGE_BYTES = 1 << 18
 
@@ -37,7 +35,7 @@ def flatten(tree: Any) -> dict[str, Tensor]:
     return {name: as_array(name, leaf) for name, leaf in _named(tree).items()}
 
 
-def unflatten(like: Tree, parameters: Mapping[str, Tensor]) -> Tree:
+def unflatten[Tree](like: Tree, parameters: Mapping[str, Tensor]) -> Tree:
     """A pytree with the structure, dtypes and devices of `like`, and the values in `parameters`."""
     layout = _Layout(like)
     for name, shape in layout.shapes.items():
@@ -92,7 +90,7 @@ class _Jax(_trees.Foreign):
         )
 
 
-class Remote(Generic[Tree]):
+class Remote[Tree]:
     """An optimizer of one pytree, as `remote` makes it."""
 
     def __init__(self, stepper: Stepper, like: Tree) -> None:
@@ -126,7 +124,7 @@ class Remote(Generic[Tree]):
         tree: Tree = self._layout.structure.unflatten([leaves[name] for name in self._leaves])
         return tree
 
-    def track(self, state: State) -> tuple[Tree, State]:
+    def track[State](self, state: State) -> tuple[Tree, State]:
         """The parameters and the state to start the loop with: in a resumed run, those of the last mark.
 
         `state` is a pytree of all else that the loop carries, such as random keys and batch statistics.
@@ -207,7 +205,7 @@ def _placed_like(like: Any, leaf: Any) -> Any:
     return jax.device_put(leaf, like.sharding) if isinstance(like, jax.Array) and like.committed else leaf
 
 
-def remote(
+def remote[Tree](
     parameters: Tree,
     name: str,
     *,

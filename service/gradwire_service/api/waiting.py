@@ -3,15 +3,12 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import TypeVar
 
 from pydantic import Field
 
 from gradwire_service.http.budget import Hold
 from gradwire_service.http.request import HttpRequest
 from gradwire_workers.runtime.schema import Model
-
-T = TypeVar("T")
 
 _LONGEST_WAIT_S = 300
 
@@ -21,7 +18,7 @@ class ForTurn(Model):
     wait: float = Field(30, ge=0, description=f"The most seconds to wait; cut to {_LONGEST_WAIT_S}.")
 
 
-async def poll(request: HttpRequest, wait_s: float, wait: Callable[[float], Awaitable[T]]) -> T | None:
+async def poll[T](request: HttpRequest, wait_s: float, wait: Callable[[float], Awaitable[T]]) -> T | None:
     """Holds one of the places for polls, until the wait ends or the client hangs up."""
     place = Hold(request.context.polls)
     place.owner = request.participant

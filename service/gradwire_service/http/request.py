@@ -1,7 +1,6 @@
 """A request, with all that the routes need to serve it."""
 
 from functools import lru_cache
-from typing import TypeVar
 from urllib.parse import unquote
 
 from fastapi import Request
@@ -13,8 +12,6 @@ from gradwire_service.http.peer import Peer
 from gradwire_workers.runtime import names
 from gradwire_workers.runtime.schema import Model, quoted
 from gradwire_workers.tokens import Participant
-
-Q = TypeVar("Q", bound=Model)
 
 REQUEST_KEY = "gradwire.request"
 
@@ -47,7 +44,7 @@ class HttpRequest(Request):
         """Routes match the path as it was sent, so that a name may hold an escaped slash."""
         return _decoded(self.scope["path_params"]["name"])
 
-    def query(self, model: type[Q]) -> Q:
+    def query[Q: Model](self, model: type[Q]) -> Q:
         given = self.query_params
         if twice := [name for name in given if len(given.getlist(name)) > 1]:
             raise Invalid(f"the query gives {quoted(twice[0])} twice")

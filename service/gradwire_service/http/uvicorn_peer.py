@@ -220,7 +220,7 @@ class UvicornPeer(HttpToolsProtocol):
         super().connection_lost(exc)
         self._tell_the_request()
 
-    def data_received(self, data: bytes) -> None:
+    def data_received(self, data: bytes | memoryview) -> None:
         self._unset_keepalive_if_required()
         self.moved_bytes += len(data)
         self._head_bytes += len(data)

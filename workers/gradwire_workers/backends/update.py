@@ -1,13 +1,13 @@
 """What a backend is asked to do."""
 
-from typing import Any, TypeAlias
+from typing import Any
 
 import msgspec
 import numpy as np
 
 from gradwire_workers.rules import Rule
 
-Array: TypeAlias = Any  # a NumPy or CuPy array
+type Array = Any  # a NumPy or CuPy array
 
 
 class Update(msgspec.Struct, gc=False):

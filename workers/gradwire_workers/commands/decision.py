@@ -1,7 +1,7 @@
 """A command once read, and the outcome of judging it."""
 
 from dataclasses import dataclass, field
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from gradwire.dtypes import Tensor
 from gradwire_workers.commands.messages import Command
@@ -12,11 +12,9 @@ from gradwire_workers.session.effects.step import Effect
 from gradwire_workers.session.entry import Entry
 from gradwire_workers.session.state import Session
 
-F = TypeVar("F", bound=Model)
-
 
 @dataclass(slots=True)
-class Request(Generic[F]):
+class Request[F: Model]:
     """`arrays` are the session's, and deciding only reads them."""
 
     command: Command

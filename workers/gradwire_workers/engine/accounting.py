@@ -3,16 +3,13 @@
 import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
 
 from gradwire_workers.backends import Backend
-
-T = TypeVar("T")
 
 _THREADS = ThreadPoolExecutor(32, "gradwire-accounting")
 
 
-async def run(backend: Backend, work: Callable[[], T]) -> T:
+async def run[T](backend: Backend, work: Callable[[], T]) -> T:
     def on_device() -> T:
         with backend.device():
             return work()

@@ -6,16 +6,12 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
-from typing import TypeVar, TypeVarTuple
 
 from gradwire_workers.backends import Backend, Update
 from gradwire_workers.engine.turns import Turns
 from gradwire_workers.runtime.batcher import Batcher
 from gradwire_workers.session.arrays import Pending
 from gradwire_workers.session.entry import require_finite
-
-T = TypeVar("T")
-A = TypeVarTuple("A")
 
 # Below this, handing work to a thread takes longer than doing it.
 _LIGHT_BYTES = 4 << 20
@@ -38,12 +34,14 @@ class Compute:
         # After a shared launch fails, sessions run alone for a while, so that only its cause fails again.
         self._unshared_until = 0.0
 
-    async def call(self, weight_bytes: int, work: Callable[[*A], T], *arguments: *A) -> T:
+    async def call[T, *A](self, weight_bytes: int, work: Callable[[*A], T], *arguments: *A) -> T:
         if weight_bytes <= _LIGHT_BYTES:
             return self._on_device(work, *arguments)
         return await self.in_thread(weight_bytes, work, *arguments)
 
-    async def apply(self, weight_bytes: int, begin: Callable[[], Pending], end: Callable[[Pending], T]) -> T:
+    async def apply[T](
+        self, weight_bytes: int, begin: Callable[[], Pending], end: Callable[[Pending], T]
+    ) -> T:
         """Runs the updates that `begin` leaves and, if their results are finite, `end`."""
         if weight_bytes > _LIGHT_BYTES:
             return await self.in_thread(weight_bytes, lambda: end(self._run_alone(begin())))
@@ -61,11 +59,11 @@ class Compute:
         for threads in (self._heavy, self._light):
             threads.shutdown(wait=False, cancel_futures=True)
 
-    def _on_device(self, work: Callable[[*A], T], *arguments: *A) -> T:
+    def _on_device[T, *A](self, work: Callable[[*A], T], *arguments: *A) -> T:
         with self.backend.device():
             return work(*arguments)
 
-    async def in_thread(self, weight_bytes: int, work: Callable[[*A], T], *arguments: *A) -> T:
+    async def in_thread[T, *A](self, weight_bytes: int, work: Callable[[*A], T], *arguments: *A) -> T:
         threads = self._light if weight_bytes <= _LIGHT_BYTES else self._heavy
         return await asyncio.wrap_future(threads.submit(lambda: self._on_device(work, *arguments)))
 

@@ -5,7 +5,7 @@ import bisect
 import contextlib
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 from redis import exceptions as errors
 from redis.crc import key_slot
@@ -15,8 +15,6 @@ from gradwire_workers.redis import failures, keys
 from gradwire_workers.redis.address import Address, Endpoint
 from gradwire_workers.redis.node import Node, Quorum, Subscription
 from gradwire_workers.redis.script import Call
-
-T = TypeVar("T")
 
 _PATIENCE_S = 5.0
 _DISCOVERY_S = 2.0
@@ -116,7 +114,7 @@ class Link:
         for node in (*self._nodes.values(), *self._sentinels):
             await node.close()
 
-    async def _retry(self, prefix: str, attempt: Callable[[Node], Awaitable[list[T]]]) -> list[T]:
+    async def _retry[T](self, prefix: str, attempt: Callable[[Node], Awaitable[list[T]]]) -> list[T]:
         give_up = time.monotonic() + _PATIENCE_S
         pause_s = 0.005
         in_doubt = False
@@ -210,7 +208,7 @@ class Link:
         return layout
 
 
-async def _first_success(tasks: Sequence[asyncio.Task[T]]) -> T:
+async def _first_success[T](tasks: Sequence[asyncio.Task[T]]) -> T:
     """The first result to come. If all of them fail, it raises the last one's error."""
     answers = asyncio.as_completed(tasks)
     for _ in tasks[1:]:

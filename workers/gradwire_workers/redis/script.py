@@ -1,11 +1,11 @@
 """Lua scripts, each of which works on the keys under one prefix."""
 
 import hashlib
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, ClassVar
 
 from gradwire_workers.redis import keys
 
-Call: TypeAlias = tuple[Any, ...]
+type Call = tuple[Any, ...]
 
 _NAMES = {name: value for name, value in vars(keys).items() if name.isupper() and "{" not in value}
 

@@ -2,13 +2,9 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
-from typing import Generic, TypeVar
-
-T = TypeVar("T")
-R = TypeVar("R")
 
 
-class Batcher(Generic[T, R]):
+class Batcher[T, R]:
     """Hands `run` whatever was submitted while it was last busy, up to `most` items."""
 
     def __init__(self, run: Callable[[list[T]], Awaitable[Sequence[R]]], most: int = 1024) -> None:

@@ -4,9 +4,6 @@ import importlib
 import pkgutil
 from collections.abc import Sequence
 from types import ModuleType
-from typing import TypeVar
-
-T = TypeVar("T")
 
 
 def modules_in(package: str) -> list[ModuleType]:
@@ -14,7 +11,7 @@ def modules_in(package: str) -> list[ModuleType]:
     return [importlib.import_module(f"{package}.{module.name}") for module in pkgutil.iter_modules(folders)]
 
 
-def classes_by_name(package: str, base: type[T], first: Sequence[str] = ()) -> dict[str, type[T]]:
+def classes_by_name[T](package: str, base: type[T], first: Sequence[str] = ()) -> dict[str, type[T]]:
     """The subclasses of `base` that set a `name` of their own. The names in `first` lead, in that order."""
     found = {}
     for module in modules_in(package):

@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from functools import cached_property
 from importlib import metadata
 from pathlib import Path
-from typing import Generic, TypeVar
 
 import xxhash
 from pydantic import Field, create_model
@@ -15,14 +14,12 @@ from pydantic import Field, create_model
 from gradwire.errors import Error, Invalid, MissingPlugin
 from gradwire_workers.runtime.schema import Model, quoted, unboxed
 
-T = TypeVar("T", bound=Model)
-
 _log = logging.getLogger("gradwire.plugins")
 
 STAMP = "plugin"  # the setting in which a session records whose code it runs
 
 
-class Plugins(Generic[T]):
+class Plugins[T: Model]:
     """One group of entry points. It is read at first use, since a plug-in imports the modules that use it.
 
     `prepare(name, kind)` returns the class to use, or raises if the plug-in is unfit.

@@ -6,7 +6,7 @@ import math
 import time
 from collections.abc import Awaitable
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any
 from urllib.parse import urlencode
 
 import numpy as np
@@ -15,8 +15,6 @@ from gradwire.cli import demo_studies, output
 from gradwire.cli.spirals import Spirals, first_model
 from gradwire.client import AsyncClient, AsyncSession
 from gradwire.errors import Invalid, NotFound
-
-T = TypeVar("T")
 
 _STEPS = 300
 _ROUNDS = 20
@@ -88,7 +86,7 @@ async def _with_progress(work: asyncio.Future[Any], seconds: float) -> None:
         await work
 
 
-async def _unless_deleted(job: Awaitable[T]) -> T | None:
+async def _unless_deleted[T](job: Awaitable[T]) -> T | None:
     """Trying the dashboard's Delete button on one session must not end the others."""
     with suppress(NotFound):
         return await job

@@ -1,7 +1,7 @@
 """The ranks of torch.distributed that share a session. The lowest writes to it, and tells the others."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,8 +14,6 @@ from gradwire.parameters import Parameters
 from gradwire.torch._arrays import checksum, to_array, to_tensor
 from gradwire.torch._weights import Gradients
 
-T = TypeVar("T")
-
 
 class Alone:
     """A process that has its session to itself."""
@@ -23,11 +21,11 @@ class Alone:
     count = 1
     own = 0  # This process's place among the ranks.
 
-    def gather(self, value: T) -> list[T]:
+    def gather[T](self, value: T) -> list[T]:
         """Every rank's value, in order."""
         return [value]
 
-    def on_leader(self, act: Callable[[], T]) -> T:
+    def on_leader[T](self, act: Callable[[], T]) -> T:
         """Runs `act` on one rank, and gives every rank its result or its error."""
         return act()
 
@@ -52,12 +50,12 @@ class Ranks(Alone):
         self.count = dist.get_world_size(group)
         self.own = dist.get_rank(group)
 
-    def gather(self, value: T) -> list[T]:
+    def gather[T](self, value: T) -> list[T]:
         values = [value] * self.count
         dist.all_gather_object(values, value, self._group)
         return values
 
-    def on_leader(self, act: Callable[[], T]) -> T:
+    def on_leader[T](self, act: Callable[[], T]) -> T:
         outcome: list[Any] = [None]
         try:
             if self.own == 0:
@@ -126,9 +124,9 @@ def sharing(name: str) -> Alone:
     if not (dist.is_available() and dist.is_initialized()):
         return Alone()
     # Over gloo whatever the job's backend, because all that the ranks exchange is on the host.
-    world = dist.new_group(backend="gloo")
+    world: Any = dist.new_group(backend="gloo")
     names = Ranks(world).gather(name)
     teams = [[rank for rank, own in enumerate(names) if own == each] for each in dict.fromkeys(names)]
     if len(teams) > 1:
-        world, _ = dist.new_subgroups_by_enumeration(teams, backend="gloo")  # type: ignore[no-untyped-call]
+        world, _ = dist.new_subgroups_by_enumeration(teams, backend="gloo")
     return Ranks(world) if names.count(name) > 1 else Alone()

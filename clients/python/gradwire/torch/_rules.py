@@ -4,7 +4,7 @@ import fnmatch
 import glob
 import inspect
 from collections.abc import Container, Iterable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,7 +13,7 @@ from torch import optim
 from gradwire.errors import Conflict, Invalid
 from gradwire.torch.server_rule import ServerRule, class_of, setting_names
 
-Group: TypeAlias = dict[str, Any]
+type Group = dict[str, Any]
 
 _NAMES = "Adadelta Adafactor Adagrad Adam Adamax AdamW ASGD Muon NAdam RAdam RMSprop Rprop SGD SparseAdam"
 _CLASSES = tuple(getattr(optim, name) for name in _NAMES.split() if hasattr(optim, name))  # Muon came in 2.9.

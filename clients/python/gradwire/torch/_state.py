@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from torch import optim
@@ -14,7 +14,7 @@ from gradwire.errors import Invalid
 from gradwire.torch._arrays import to_array, to_tensor
 from gradwire.torch.server_rule import ServerRule
 
-State: TypeAlias = defaultdict[torch.Tensor, Any]
+type State = defaultdict[torch.Tensor, Any]
 
 # The numbers that torch keeps as 0-d tensors, and the service as a tensor's `memory`.
 _SCALARS = ("mu_product", "eta", "mu")

@@ -16,7 +16,6 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TypeVar
 
 from gradwire import buffers
 from gradwire.buffers import PAGE_BYTES
@@ -24,8 +23,6 @@ from gradwire.dtypes import Tensor
 from gradwire.errors import Error, NoRoom, Unavailable
 from gradwire_workers.redis.script import Call
 from gradwire_workers.store.blobs.base import Blob, BlobStore, Unreadable, Upload
-
-T = TypeVar("T")
 
 _LEAST_WRITE_BYTES = 1 << 20
 _MOST_WRITE_BYTES = 64 << 20
@@ -92,7 +89,7 @@ class Folder(BlobStore):
         with self._translated():
             return shutil.disk_usage(self.path).free
 
-    async def _run(self, threads: ThreadPoolExecutor, work: Callable[..., T], *arguments: object) -> T:
+    async def _run[T](self, threads: ThreadPoolExecutor, work: Callable[..., T], *arguments: object) -> T:
         with self._translated():
             return await asyncio.get_running_loop().run_in_executor(threads, work, *arguments)
 
