@@ -22,6 +22,7 @@ MODULES = (
     "features",
     "surroundings",
     "kernels numba",
+    "beyond_torch",
     "consortium",
     "dashboard",
     "federated",

@@ -1,23 +1,16 @@
 """Times the update alone, beside torch's fastest form of each rule: `python -m benchmarks.kernels [DEVICE]`.
 
 Figures are in float32. A step of ours includes planning it and describing each tensor's update, as torch's
-includes its Python. Rows marked "launch" leave the planning out. Rules that torch lacks run beside their
-authors' packages, or else pytorch-optimizer; `--beyond-torch` runs only those, with caution and `ema`.
+includes its Python. Rows marked "launch" leave the planning out.
 """
 
 import argparse
 import asyncio
-import inspect
 import math
 import time
-import warnings
 from functools import partial
 
-import adopt
 import numpy as np
-import prodigyopt
-import pytorch_optimizer
-import schedulefree
 import torch
 
 from benchmarks.timing import report, side_by_side, timed
@@ -25,7 +18,8 @@ from gradwire_workers.backends import Update, select
 from gradwire_workers.backends.cpu.threads import CORES
 from gradwire_workers.engine.compute import Compute
 from gradwire_workers.engine.turns import Turns
-from gradwire_workers.rules import Progress, resolve
+from gradwire_workers.rules import Progress, from_key, resolve
+from gradwire_workers.runtime import garbage
 
 F32 = np.dtype(np.float32)
 TORCH = {name.lower(): kind for name, kind in vars(torch.optim).items() if isinstance(kind, type)}
@@ -37,17 +31,12 @@ ELEMENTWISE = [
     *({"name": name} for name in ("radam", "asgd", "rprop", "lion", "yogi", "adabelief", "ftrl")),
     *({"name": name} for name in ("qhm", "qhadam", "aggmo")),
 ]
-BEYOND_TORCH = [
-    ({"name": "ademamix"}, pytorch_optimizer.AdEMAMix),
-    ({"name": "adopt"}, adopt.ADOPT),
-    ({"name": "prodigy", "growth_rate": 1.0}, prodigyopt.Prodigy),  # One gradient for ever would overflow d.
-    ({"name": "schedule_free_adamw"}, schedulefree.AdamWScheduleFree),
-    ({"name": "schedule_free_sgd"}, schedulefree.SGDScheduleFree),
-    ({"name": "lion", "cautious": True}, pytorch_optimizer.Lion),
-]
 ADAM = {"name": "adam"}
 _GPT2_LAYER = [768, 768, 768 * 2304, 2304, 768 * 768, 768, 768, 768, 768 * 3072, 3072, 3072 * 768, 768]
 GPT2 = [(size,) for size in (50257 * 768, 1024 * 768, *_GPT2_LAYER * 12, 768, 768)]
+GPT2_MATRICES = [(768, 2304), (768, 768), (768, 3072), (3072, 768)] * 12
+# Small, since torch's Muon multiplies in bfloat16, which most CPUs emulate slowly.
+CPU_MATRICES = {"8 of 128x256": [(128, 256)] * 8}
 
 
 def briefly(work):
@@ -60,7 +49,9 @@ class Session:
     """Tensors on a backend, stepped as the engine steps them."""
 
     def __init__(self, backend, settings, shapes, ema=None):
-        self.backend, self.rule, self.progress = backend, resolve(settings), Progress()
+        self.backend = backend
+        self.rule = from_key(resolve(settings).key)
+        self.progress = Progress()
         random = backend.xp.random.default_rng(0)
         self.parameters = [backend.full(shape, 0, F32) for shape in shapes]
         self.gradients = [backend.full(shape, 0, F32) for shape in shapes]
@@ -78,7 +69,7 @@ class Session:
         rule = self.rule
         scalars, self.progress = rule.plan(self.progress, self.progress.steps + 1, rule.lr)
         return [
-            Update(rule, scalars, p, g, state, math.inf, None, scale, None, None, average, self.share)
+            Update(rule, scalars, p, g, state, math.inf, None, scale, None, None, average, self.share, self)
             for p, g, state, average in zip(
                 self.parameters, self.gradients, self.states, self.averages, strict=True
             )
@@ -145,82 +136,6 @@ def on_cpu(backend):
             compare(f"update: {label(settings)}", f"{size // 10**6}M", ours, forms, "torch")
 
 
-def package_forms(kind, shapes, **options):
-    """A step in each form that another package has of a rule."""
-    forms = {}
-    has_foreach = "foreach" in inspect.signature(kind).parameters
-    for form in ("plain", "foreach") if has_foreach else ("plain",):
-        tensors = [torch.randn(shape) for shape in shapes]
-        for tensor in tensors:
-            tensor.grad = torch.randn_like(tensor)
-        optimizer = kind(tensors, **options, **({"foreach": form == "foreach"} if has_foreach else {}))
-        if hasattr(optimizer, "train"):
-            optimizer.train()
-        forms[form] = optimizer.step
-    return forms
-
-
-def adam_then_average(size):
-    """torch's fused Adam, and then the one pass of its `AveragedModel`."""
-    step = torch_forms(ADAM, [(size,)], "cpu")["fused"]
-    ((tensor,),) = (group["params"] for group in step.args[0][0].param_groups)
-    average = torch.optim.swa_utils.get_ema_multi_avg_fn(0.999)
-    averaged = tensor.clone()
-
-    def both():
-        step()
-        average([averaged], [tensor], 1)
-
-    return {"fused": both}
-
-
-def beyond_torch(backend):
-    def row(
-        settings,
-        size,
-        shapes,
-        kind,
-    ):
-        options = {name: value for name, value in settings.items() if name != "name"}
-        forms = package_forms(kind, shapes, **options)
-        work = Session(backend, settings, shapes).step
-        compare(f"update: {label(settings)}", size, work, forms, 2.0, kind.__module__.partition(".")[0])
-
-    for size in (1_000_000, 25_000_000):
-        shown = f"{size // 10**6}M"
-        for settings, kind in BEYOND_TORCH:
-            row(settings, shown, [(size,)], kind)
-        averaging = Session(backend, ADAM, [(size,)], ema=0.999)
-        compare("update: adam with ema", shown, averaging.step, adam_then_average(size), 1.0)
-    soap(backend)
-
-
-def soap(backend):
-    """Ten steps at a time, since one in ten renews the bases. A run is too long for many turns."""
-
-    def ten(step):
-        for _ in range(10):
-            step()
-
-    for size, count, calls in (("1M in 4", 4, 5), ("25M in 96", 96, 1)):
-        shapes = [(512, 512)] * count
-        steps = [
-            Session(backend, {"name": "soap"}, shapes).step,
-            package_forms(pytorch_optimizer.SOAP, shapes)["plain"],
-        ]
-        for step in steps * 2:  # the eigendecomposition, and then compilation
-            step()
-        timings = [mean_ms(partial(ten, step), calls) for step in steps]
-        report("10 updates: soap", size, *timings, "pytorch_optimizer", 2.0)
-
-
-def mean_ms(work, calls):
-    start = time.perf_counter()
-    for _ in range(calls):
-        work()
-    return 1e3 * (time.perf_counter() - start) / calls
-
-
 def on_gpu(backend):
     source, target = (torch.randn(1 << 29, device=backend.name) for _ in range(2))
 
@@ -253,34 +168,37 @@ def on_gpu(backend):
 
     compare("launch: 1,000 sessions", "10k", partial(launch, planned), forms, 20.0)
     compare(
-        "update: 1,000 sessions", "10k", lambda: launch([session.updates() for session in sessions]), forms
+        "update: 1,000 sessions",
+        "10k",
+        lambda: launch([session.updates() for session in sessions]),
+        forms,
+        20.0,
     )
 
 
 def on_either(backend, device):
-    shapes, matrices = [(160_000,)] * 160, [(512, 512)] * 8
-    ours, forms = Session(backend, ADAM, shapes).clipped_step, torch_forms(ADAM, shapes, device, clip=True)
-    compare("update: adam, norm clipping", "25M in 160", ours, forms, None if device == "cpu" else 3.0)
-    for name in ("lamb", "lars", "adafactor", "muon"):
-        # torch's Muon multiplies in bfloat16, which takes minutes on a CPU that has to emulate it.
-        forms = {} if (name, device) == ("muon", "cpu") else torch_forms({"name": name}, matrices, device)
-        compare(f"update: {name}", "8 of 512x512", Session(backend, {"name": name}, matrices).step, forms)
+    on_gpu = device != "cpu"
+    shapes = [(160_000,)] * 160
+    ours = Session(backend, ADAM, shapes).clipped_step
+    forms = torch_forms(ADAM, shapes, device, clip=True)
+    compare("update: adam, norm clipping", "25M in 160", ours, forms, 3.0 if on_gpu else None)
+    models = {"8 of 512x512": [(512, 512)] * 8, "85M in 48": GPT2_MATRICES} if on_gpu else CPU_MATRICES
+    for size, shapes in models.items():
+        for name in ("lamb", "lars", "adafactor", "muon"):
+            forms = torch_forms({"name": name}, shapes, device)
+            compare(f"update: {name}", size, Session(backend, {"name": name}, shapes).step, forms, 1.0)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("device", nargs="?", default="auto", help="auto, cuda[:N], numba or numpy")
-    parser.add_argument("--beyond-torch", action="store_true", help="only the CPU rows of what torch lacks")
     arguments = parser.parse_args()
-    warnings.filterwarnings("ignore", module="adopt")  # It calls what torch has deprecated.
     backend = select(arguments.device, wait=True)
     device = "cpu" if backend.xp is np else backend.name
     print(f"{backend.name} ({backend.reason}), {CORES} cores, torch {torch.__version__}")
-    if not arguments.beyond_torch:
-        (on_cpu if device == "cpu" else on_gpu)(backend)
-        on_either(backend, device)
-    if device == "cpu":
-        beyond_torch(backend)
+    garbage.take_over()  # as a worker does
+    (on_cpu if device == "cpu" else on_gpu)(backend)
+    on_either(backend, device)
 
 
 if __name__ == "__main__":

@@ -9,13 +9,15 @@ import numpy as np
 import pytest
 
 from gradwire_workers.backends import select
-from gradwire_workers.backends.cuda.source import copy_source, kernel_source, sum_source
+from gradwire_workers.backends.cuda.source import axis_sum_source, copy_source, kernel_source, sum_source
 from gradwire_workers.rules import resolve
 from tests.workers.backends.variants import KERNELS
 from tests.workers.rules.trainer import Tensor
 
 SOURCES = {
     "copy": copy_source(),
+    "axis-float32": axis_sum_source("float32"),
+    "axis-float64": axis_sum_source("float64"),
     "sum-float32": sum_source("float32"),
     "sum-float64": sum_source("float64"),
     **{f"update-{i}": kernel_source(kernel.program) for i, kernel in enumerate(KERNELS)},

@@ -5,7 +5,7 @@ import pytest
 
 from gradwire_workers.backends import select
 from gradwire_workers.rules import catalog, resolve
-from tests.workers.rules.trainer import Tensor, fetch
+from tests.workers.rules.trainer import Tensor, fetch, put
 
 NUMPY = select("numpy")
 F32 = np.dtype(np.float32)
@@ -122,3 +122,38 @@ def test_the_average_follows_every_row_and_changes_nothing_else(backend, setting
         expected += F32.type(0.3) * (plain.values - expected)
     assert tensor.bits == plain.bits
     assert np.array_equal(fetch(backend, [average])[0], expected)
+
+
+def by_halves(values):
+    while half := len(values) // 2:
+        folded = [values[i] + values[i + half] for i in range(half)]
+        if len(values) % 2:
+            folded[0] += values[-1]
+        values = folded
+    return values[0]
+
+
+def test_sums_along_every_axis_go_by_halves(backend):
+    shapes = [(1, 1), (1, 9), (7, 1), (3, 4100), (4099, 11), (5, 3, 6, 7), (700, 2, 3)]
+    arrays = [normal(*shape).astype(dtype) for shape in shapes for dtype in (np.float32, np.float64)]
+    wanted = [(array, axis) for array in arrays for axis in range(array.ndim)]
+    with backend.device():
+        sums = fetch(backend, backend.axis_sums([(put(backend, array), axis) for array, axis in wanted]))
+    for (array, axis), actual in zip(wanted, sums, strict=True):
+        expected = np.expand_dims(np.apply_along_axis(by_halves, axis, array), axis)
+        np.testing.assert_array_equal(actual, expected, strict=True)
+
+
+def test_matrices_that_are_stacked_move_as_they_would_alone(backend):
+    shapes = [(6, 4), (4, 6), (6, 4), (6, 4), (6, 4)]
+    rules = [resolve({"name": "muon", "lr": 1, "ns_steps": steps}) for steps in (5, 5, 5, 2, 5)]
+
+    def tensors():
+        return [Tensor(backend, rule, np.zeros(shape)) for rule, shape in zip(rules, shapes, strict=True)]
+
+    gradients = [normal(*shape, seed=i) for i, shape in enumerate(shapes)]
+    together = tensors()
+    assert all(backend.run([tensor.update(g) for tensor, g in zip(together, gradients, strict=True)]))
+    for tensor, alone, gradient in zip(together, tensors(), gradients, strict=True):
+        assert alone.step(gradient)
+        np.testing.assert_allclose(tensor.values, alone.values, atol=1e-12)

@@ -100,7 +100,7 @@ def torch_step(row, optimizer, gradients):
             gradient = gradient.to_sparse() if row.name == "sparseadam" else gradient
         tensor.grad = gradient
     # torch's Muon rounds to bfloat16 midway. Without that, its formula can be held to the common bound.
-    with mock.patch.object(torch.Tensor, "bfloat16", torch.Tensor.clone):
+    with mock.patch.object(torch, "bfloat16", optimizer.param_groups[0]["params"][0].dtype):
         optimizer.step()
 
 

@@ -91,6 +91,7 @@ TABLE = [
     *rows("adafactor", "optax", SMALL_FACTORS | {"step_momentum": 0.8, "scale_parameter": False}),
     *rows("muon", "torch optax keras", {}, MOMENTUM | DECAY | {"nesterov": False, "ns_steps": 3}),
     *rows("muon", "torch", {"adjust_lr_fn": "match_rms_adamw", "ns_coefficients": (1.5, -0.5, 0), "eps": 10}),
+    *rows("muon", "torch", {"adjust_lr_fn": "spectral_unclamped"}),
     *rows("muon", "optax", {"adjust_lr_fn": "match_rms_adamw", "rms": 0.3}, theirs={"consistent_rms": 0.3}),
     *rows("muon", "keras", {"adjust_lr_fn": "none"}, theirs={"rms_rate": None}),
     *rows("qhm", "torch_optimizer", {}, MOMENTUM | DECAY | {"nu": 0.4}),

@@ -2,20 +2,20 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import lru_cache
-from itertools import accumulate, islice
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
 
+from gradwire_workers.backends import gaussian, lockstep
 from gradwire_workers.backends.kernels import Job, whole_jobs
 from gradwire_workers.backends.update import Array, Update
-from gradwire_workers.backends.work import Launch, Total, average_job, work_of
+from gradwire_workers.backends.work import average_job
 from gradwire_workers.rules import Slot
-from gradwire_workers.rules.stages import Across, Norms, Row
 
 # The one order of every sum. An array is cut into blocks. In a block, lane j adds up elements
 # j, j + LANES, ... in turn, and the upper half of the lanes is added to the lower until one is left.
@@ -45,6 +45,7 @@ class Backend(ABC):
     reason: str
     xp: Any = np
     memory_bytes: int | None = None
+    stack_elements: int  # the most in the arrays that a `Stacked` stage takes at once
 
     def prepare(self) -> None:  # noqa: B027
         """Does now what would otherwise slow a worker's first steps."""
@@ -86,11 +87,23 @@ class Backend(ABC):
             sums = np.bincount(blocks.owners, sums)  # adds in turn, unlike `sum`
         return sums.tolist()  # type: ignore[no-any-return]
 
+    @abstractmethod
+    def axis_sums(self, wanted: Sequence[tuple[Array, int]]) -> list[Array]:
+        """The sums of each contiguous array along its axis, which stays with length 1.
+
+        The upper half is added to the lower, and then an odd last element to the first, until one is left.
+        """
+
     def accumulate(self, total: Array, value: Array, base: Array | None, factor: float) -> None:
         """Adds factor·(value − base) to a float64 `total`, with the same bits everywhere. All are flat."""
         with self.device():
             accumulate_in_pieces(1 << 24, total, value, base, factor)
             self._wait()
+
+    def make_gaussian(self, arrays: Sequence[Array], sigma: float) -> bool:
+        """Turns uniform signed 32-bit integers into noise, in place, and says whether all of it is finite."""
+        jobs = [(gaussian.kernel(array.dtype), (array,), (sigma, math.inf)) for array in arrays]
+        return all(self.launch(jobs, len(jobs)))
 
     def ready(self, updates: Sequence[Update]) -> bool:
         """False if `run` would have to wait for a compiler."""
@@ -101,16 +114,15 @@ class Backend(ABC):
 
         One that is not leaves its parameter and state undefined.
         """
-        for update in updates:
-            if update.rows is not None or update.rule.has_stages:
-                return self._run_staged(updates)
-        return self._launch(whole_jobs(updates), len(updates))
+        if any(map(staged, updates)):
+            return self._run_staged(updates)
+        return self.launch(whole_jobs(updates), len(updates))
 
     def _run_staged(self, updates: Sequence[Update]) -> list[bool]:
         with self.device(), np.errstate(all="ignore"):
             rows = [None if update.rows is None else self.xp.asarray(update.rows) for update in updates]
             dense = list(map(_gather, updates, rows))
-            finite = self._run_in_lockstep(dense)
+            finite = lockstep.run(self, dense)
             averages = {}
             for i, (update, part, indices) in enumerate(zip(updates, dense, rows, strict=True)):
                 if indices is not None:
@@ -118,47 +130,12 @@ class Backend(ABC):
                         whole[indices] = piece
                     if update.average is not None and finite[i]:
                         averages[i] = average_job(update)
-            for i, ok in zip(averages, self._launch(averages.values(), len(averages)), strict=True):
+            for i, ok in zip(averages, self.launch(averages.values(), len(averages)), strict=True):
                 finite[i] = ok
             self._wait()
             return finite
 
-    def _run_in_lockstep(self, updates: Sequence[Update]) -> list[bool]:
-        """Takes every update one stage further at a time, so that they share launches."""
-        finite = [True] * len(updates)
-        work = [work_of(update, self.xp) for update in updates]
-        answers: dict[int, Any] = {i: None for i, update in enumerate(updates) if update.gradient.size}
-        waiting: dict[int, Across] = {}
-        while answers:
-            jobs: dict[int, Job] = {}
-            totals: dict[int, Job] = {}
-            norms: dict[int, tuple[Array, ...]] = {}
-            for i, answer in answers.items():
-                with suppress(StopIteration):
-                    match work[i].send(answer):
-                        case Launch(job):
-                            jobs[i] = job
-                        case Total(job):
-                            totals[i] = job
-                        case Norms() as stage:
-                            norms[i] = stage.arrays
-                        case Across() as stage:
-                            waiting[i] = stage
-            squares = iter(self.sum_squares([array for arrays in norms.values() for array in arrays]))
-            answers = {i: list(map(math.sqrt, islice(squares, len(arrays)))) for i, arrays in norms.items()}
-            answers |= zip(totals, self._totals(list(totals.values())), strict=True)
-            for i, numbers in answers.items():
-                finite[i] = all(map(math.isfinite, numbers))
-            for i, ok in zip(jobs, self._launch(jobs.values(), len(jobs)), strict=True):
-                finite[i] = ok
-                answers[i] = None
-            answers = {i: answer for i, answer in answers.items() if finite[i]}
-            if not answers:  # Only now has every tensor arrived that is going to.
-                answers = _meet(updates, waiting)
-                waiting = {}
-        return finite
-
-    def _totals(self, jobs: Sequence[Job]) -> list[list[float]]:
+    def totals(self, jobs: Sequence[Job]) -> list[list[float]]:
         """The sum of each term of each job, in float64."""
         if not jobs:
             return []
@@ -172,7 +149,7 @@ class Backend(ABC):
     def _empty(self, shape: tuple[int, ...], dtype: np.dtype) -> Array: ...
 
     @abstractmethod
-    def _launch(self, jobs: Iterable[Job], count: int) -> list[bool]:
+    def launch(self, jobs: Iterable[Job], count: int) -> list[bool]:
         """Runs `count` jobs, and says for each whether all that it stored is finite."""
 
     @abstractmethod
@@ -213,15 +190,3 @@ def _gather(update: Update, rows: Array | None) -> Update:
         return update
     parameter, *state = (array.take(rows, axis=0) for array in _written(update))
     return replace(update, parameter=parameter, state=tuple(state), rows=None, average=None)
-
-
-def _meet(updates: Sequence[Update], waiting: dict[int, Across]) -> dict[int, Any]:
-    """Answers each waiting update from the rows of its own session."""
-    meetings: dict[tuple[object, Callable[[list[Row]], Any]], list[int]] = {}
-    for i, stage in waiting.items():
-        meetings.setdefault((updates[i].step, stage.combine), []).append(i)
-    answers: dict[int, Any] = {}
-    for (_, combine), members in meetings.items():
-        # Sorted, so that the order of a request's names cannot change a bit.
-        answers |= dict.fromkeys(members, combine(sorted(waiting[i].row for i in members)))
-    return answers

@@ -114,7 +114,7 @@ def whole_jobs(updates: Iterable[Update]) -> Iterator[Job]:
             and update.scale == last.scale
             and update.clip_value == last.clip_value
             and update.average_share == last.average_share
-            and update.noise is last.noise
+            and (update.noise is None) == (last.noise is None)
             and update.parameter.dtype is last.parameter.dtype
         )
         if not alike:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from gradwire_workers.backends import wrapper
 from gradwire_workers.backends.kernels import Job, bare_job, wrapped_job
 from gradwire_workers.backends.update import Update
-from gradwire_workers.rules.stages import Across, Begin, Fused, Move, Norms, Stages, Sums
+from gradwire_workers.rules.stages import Across, AxisSums, Begin, Fused, Move, Norms, Stacked, Stages, Sums
 
 # The cautious optimizers' authors bound the gain with this, for a step that nearly all goes uphill.
 _LEAST_SHARE = 1e-3
@@ -23,7 +23,7 @@ class Total(NamedTuple):
     job: Job
 
 
-Task = Launch | Total | Norms | Across
+Task = Launch | Total | Norms | AxisSums | Stacked | Across
 Work = Generator[Task, Any, None]
 
 
@@ -49,7 +49,7 @@ def work_of(update: Update, xp: Any) -> Work:
                 yield Launch(bare_job(update, stage))
             case Sums():
                 answer = yield Total(wrapped_job(update, stage))
-            case Norms() | Across():
+            case Norms() | AxisSums() | Stacked() | Across():
                 answer = yield stage
             case _:
                 raise TypeError(f"`stages` yielded a {type(stage).__name__}, which is no stage")

@@ -5,7 +5,7 @@ A stage's `function` is elementwise, and is traced as `update` is. Its `h` holds
 stage's own.
 """
 
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Hashable
 from typing import Any
 
 Value = Any  # an array, or the symbol that stands for one element while a rule is traced
@@ -49,6 +49,26 @@ class Norms:
         self.arrays = arrays
 
 
+class AxisSums:
+    """Is answered with the sums of a contiguous array along each of these axes, which stay with length 1."""
+
+    def __init__(self, array: Value, *axes: int) -> None:
+        self.array = array
+        self.axes = axes
+
+
+class Stacked:
+    """Is answered with `function(array, *settings)`, where the array has a new first axis.
+
+    Along that axis, a backend may stack the arrays of a step that have the same shape, function and settings.
+    """
+
+    def __init__(self, function: Callable[..., Value], array: Value, *settings: Hashable) -> None:
+        self.function = function
+        self.array = array
+        self.settings = settings
+
+
 class Across:
     """Meets the other tensors of the session's step that yield the same `combine`.
 
@@ -60,7 +80,7 @@ class Across:
         self.row = row
 
 
-Stages = Generator[Begin | Fused | Sums | Move | Norms | Across, Any, None]
+Stages = Generator[Begin | Fused | Sums | Move | Norms | AxisSums | Stacked | Across, Any, None]
 
 
 def descend(h: Any, p: Value, g: Value, direction: Value) -> tuple[Value, ...]:

@@ -70,6 +70,16 @@ def _folded(terms: np.ndarray) -> np.ndarray:
     return lanes[:, 0]
 
 
+def _axis_sum(array: np.ndarray, axis: int) -> np.ndarray:
+    array = array.swapaxes(0, axis)
+    while half := len(array) // 2:
+        folded = array[:half] + array[half : 2 * half]
+        if len(array) % 2:
+            folded[:1] += array[-1:]
+        array = folded
+    return array.swapaxes(0, axis).copy()
+
+
 def _copy(source: np.ndarray, target: np.ndarray) -> None:
     target[:] = source
 
@@ -81,6 +91,7 @@ def _cast(source: np.ndarray, target: np.ndarray) -> None:
 
 class NumpyBackend(Backend):
     name = "numpy"
+    stack_elements = _PIECE  # More would leave the cache.
 
     def __init__(self, reason: str = "") -> None:
         self.reason = reason
@@ -110,6 +121,9 @@ class NumpyBackend(Backend):
             loop(total[part], value[part], None if base is None else base[part], factor)
 
         spread(work, [total.size])
+
+    def axis_sums(self, wanted: Sequence[tuple[Array, int]]) -> list[Array]:
+        return [_axis_sum(array, axis) for array, axis in wanted]
 
     def _empty(self, shape: tuple[int, ...], dtype: np.dtype) -> Array:
         size = math.prod(shape)
@@ -183,7 +197,7 @@ class NumpyBackend(Backend):
         spread(work, sizes)
         return sums
 
-    def _launch(self, jobs: Iterable[Job], count: int) -> list[bool]:
+    def launch(self, jobs: Iterable[Job], count: int) -> list[bool]:
         listed = list(jobs)
         finite = [True] * count
 

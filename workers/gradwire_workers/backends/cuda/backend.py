@@ -10,6 +10,7 @@ import numpy as np
 
 from gradwire_workers.backends.backend import Backend, Blocks, block_count, staged
 from gradwire_workers.backends.cpu.numba_backend import NumbaBackend
+from gradwire_workers.backends.cuda.axis_sums import AxisSums
 from gradwire_workers.backends.cuda.launch import Compiled, Launches, pinned
 from gradwire_workers.backends.cuda.source import kernel_source, sum_source
 from gradwire_workers.backends.cuda.transfer import Transfers
@@ -30,12 +31,14 @@ class CudaBackend(Backend):
     """Everything runs on the default stream, and so in order with whatever callers do through `xp`."""
 
     xp = cupy
+    stack_elements = 1 << 24  # This fills the card, and bounds the temporary arrays.
 
     def __init__(self, index: int, *, wait: bool = False) -> None:
         self.name = f"cuda:{index}"
         self._index = index
         self._compiled: dict[Kernel, Compiled] = {}
         self._staged: set[tuple[object, ...]] = set()
+        self._axis_sums = AxisSums()
         with self.device():
             self.reason = cupy.cuda.runtime.getDeviceProperties(index)["name"].decode()
             self._sums = {4: Compiled(sum_source("float32")), 8: Compiled(sum_source("float64"))}
@@ -43,6 +46,10 @@ class CudaBackend(Backend):
             self.memory_bytes = cupy.cuda.runtime.memGetInfo()[0]
         if self.sum_squares(self.upload([np.array([3.0, 4.0])], [np.dtype(np.float32)])) != [25]:
             raise RuntimeError("a probe kernel gave the wrong answer")
+
+    def prepare(self) -> None:
+        # `ready` knows only the kernels of updates, so this one would compile on the event loop.
+        self.make_gaussian([self.full((1,), 0, dtype) for dtype in (np.float32, np.float64)], 1.0)
 
     @contextmanager
     def device(self) -> Iterator[None]:
@@ -64,6 +71,9 @@ class CudaBackend(Backend):
         with self.device():
             self._transfers.download([a if a.flags.c_contiguous else a.copy() for a in arrays], outs)
 
+    def axis_sums(self, wanted: Sequence[tuple[Array, int]]) -> list[Array]:
+        return self._axis_sums(wanted)
+
     def ready(self, updates: Sequence[Update]) -> bool:
         return all(
             _variant(update) in self._staged if staged(update) else whole_kernel(update) in self._compiled
@@ -83,7 +93,7 @@ class CudaBackend(Backend):
     def _wait(self) -> None:
         cupy.cuda.Stream.null.synchronize()
 
-    def _launch(self, jobs: Iterable[Job], count: int) -> list[bool]:
+    def launch(self, jobs: Iterable[Job], count: int) -> list[bool]:
         if not count:
             return []
         with self.device(), Launches() as launches:

@@ -206,6 +206,41 @@ def terms_source(program: Program) -> Source:
     return _source(_real(program.dtype), program.arrays, program.scalars, BLOCK, LANES, "", body)
 
 
+@cache
+def axis_sum_source(dtype: str) -> Source:
+    """Writes the sums along an axis to `out`, in the order of `Backend.axis_sums`.
+
+    The arrays are the source, and scratch space of half its size. The scalars are the axis's length, its
+    stride, the number of sums, and how many of those a block makes. `size` counts blocks.
+    """
+    body = f"""
+    const Index length = row.h[0], stride = row.h[1], first = block * (Index)row.h[3];
+    const Index width = min((Index)row.h[3], (Index)row.h[2] - first);
+    real *scratch = row.a[1] + first * (length / 2);
+    // Neighbouring threads read neighbouring addresses, whichever way the axis runs.
+    const bool along = stride == 1;
+    const Index next = along ? 1 : width;
+    auto given = [&](Index sum, Index i) {{
+        sum += first;
+        return row.a[0][(along ? sum * length : sum / stride * length * stride + sum % stride) + i * stride];
+    }};
+    auto own = [&](Index sum) {{ return scratch + (along ? sum * (length / 2) : sum); }};
+    for (Index left = length; left > 1; left /= 2) {{
+        const Index half = left / 2;
+        for (Index k = threadIdx.x; k < half * width; k += {_THREADS}) {{
+            const Index sum = along ? k / half : k % width, i = along ? k % half : k / width;
+            auto term = [&](Index j) {{ return left == length ? given(sum, j) : own(sum)[j * next]; }};
+            real folded = ieee_add(term(i), term(i + half));
+            if (i == 0 && left % 2) folded = ieee_add(folded, term(left - 1));
+            own(sum)[i * next] = folded;
+        }}
+        __syncthreads();
+    }}
+    for (Index sum = threadIdx.x; sum < width; sum += {_THREADS})
+        ((real *)row.out)[first + sum] = length > 1 ? *own(sum) : given(sum, 0);"""
+    return _source(_real(dtype), 2, 4, 1, _THREADS, "", body)
+
+
 def kernel_source(program: Program) -> Source:
     return terms_source(program) if program.terms else update_source(program)
 

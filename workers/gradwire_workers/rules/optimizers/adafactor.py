@@ -7,7 +7,7 @@ from pydantic import Field
 from gradwire_workers.rules.named import Decay
 from gradwire_workers.rules.parts import Cautious
 from gradwire_workers.rules.rule import Memory, Name, Rule, Scalars, Shape, Slot
-from gradwire_workers.rules.stages import Begin, Fused, Move, Norms, Stages, Value, descend
+from gradwire_workers.rules.stages import AxisSums, Begin, Fused, Move, Norms, Stages, Value, descend
 from gradwire_workers.runtime.schema import Count, NonNegative, Positive
 
 _ADDED = {"eps": (1e-30, 1e-3), "eps_mode": "added"}
@@ -98,13 +98,15 @@ class Adafactor(Cautious):
         work = xp.empty_like(p)
         yield Begin(u, work)
         if axes := self._axes(p.shape):
-            (rows, columns) = axes
-            (r, c) = state[:2]
-            yield Fused(_average, r, _total(xp, work, columns), count=p.shape[columns], added=added)
-            yield Fused(_average, c, _total(xp, work, rows), count=p.shape[rows], added=added)
-            # Roots come before the product, which could otherwise underflow.
-            left = xp.broadcast_to(_total(xp, r, rows), r.shape).copy()
-            right = xp.empty_like(c)
+            rows, columns = axes
+            r, c = state[:2]
+            row_sums, column_sums = yield AxisSums(work, columns, rows)
+            yield Fused(_average, r, row_sums, count=p.shape[columns], added=added)
+            yield Fused(_average, c, column_sums, count=p.shape[rows], added=added)
+            # Roots come before the product, which could otherwise underflow. They take the place of the sums.
+            left = row_sums
+            right = column_sums
+            (left[...],) = yield AxisSums(r, rows)
             yield Fused(_relative_root, left, r, count=p.shape[rows], floor=floor)
             yield Fused(_root, right, c)
             xp.multiply(left, right, out=work)
@@ -122,17 +124,6 @@ class Adafactor(Cautious):
             yield Move(_glide, u, state[-1], length=length)
         else:
             yield Move(descend, u, length=length)
-
-
-def _total(xp: Any, array: Value, axis: int) -> Value:
-    """Sums along an axis by halves, since the order of `sum` depends on the backend."""
-    array = array.swapaxes(0, axis)
-    while half := len(array) // 2:
-        folded = array[:half] + array[half : 2 * half]
-        if len(array) % 2:
-            folded[:1] += array[-1:]
-        array = folded
-    return xp.ascontiguousarray(array.swapaxes(0, axis))
 
 
 def _average(h: Any, average: Value, total: Value) -> tuple[Value, ...]:

@@ -7,8 +7,10 @@ from gradwire.errors import Invalid
 from gradwire_workers.rules.named import Decay
 from gradwire_workers.rules.parts import Cautious, moment_weights
 from gradwire_workers.rules.rule import Memory, Name, Scalars, Shape, Slot
-from gradwire_workers.rules.stages import Begin, Move, Norms, Stages, Value, descend
+from gradwire_workers.rules.stages import Begin, Move, Norms, Stacked, Stages, Value, descend
 from gradwire_workers.runtime.schema import Positive
+
+Scaling = Literal["original", "transposed", "spectral_unclamped", "match_rms_adamw", "none"]
 
 
 class Muon(Cautious):
@@ -21,8 +23,9 @@ class Muon(Cautious):
         θ = θ − η·scale·X
 
     By `adjust_lr_fn`, scale is √max(1, rows / columns) (original), √max(1, columns / rows) (transposed),
-    rms·√max(rows, columns) (match_rms_adamw) or 1 (none). optax and Keras divide by ‖X‖ + ε (`eps_mode`
-    added). optax applies Adam's `bias_correction`; Keras sums g into m at full weight (`averaged` false).
+    √(rows / columns) (spectral_unclamped), rms·√max(rows, columns) (match_rms_adamw) or 1 (none). optax and
+    Keras divide by ‖X‖ + ε (`eps_mode` added). optax applies Adam's `bias_correction`; Keras sums g into m at
+    full weight (`averaged` false).
 
     torch iterates in bfloat16 and this rule in the parameter's precision, so they agree to a few percent.
     The last bits depend on the backend. Give the tensors that are not matrices to another rule with a group.
@@ -53,7 +56,7 @@ class Muon(Cautious):
     ns_steps: Annotated[int, Field(ge=0, lt=100)] = 5
     eps: Positive = 1e-7
     eps_mode: Literal["floor", "added"] = "floor"
-    adjust_lr_fn: Literal["original", "transposed", "match_rms_adamw", "none"] | None = "original"
+    adjust_lr_fn: Scaling | None = "original"
     rms: Positive = 0.2
 
     @property
@@ -86,6 +89,7 @@ class Muon(Cautious):
         return {
             "original": math.sqrt(max(1, rows / columns)),
             "transposed": math.sqrt(max(1, columns / rows)),
+            "spectral_unclamped": math.sqrt(rows / columns),
             "match_rms_adamw": self.rms * math.sqrt(max(rows, columns)),
             "none": 1.0,
         }[self.adjust_lr_fn or "original"]
@@ -95,10 +99,23 @@ class Muon(Cautious):
         yield Begin(*state, x)
         (norm,) = yield Norms(x)
         x /= max(norm, self.eps) if self.eps_mode == "floor" else norm + self.eps
-        tall = p.shape[0] > p.shape[1]  # XXᵀ is then the larger of the two products
-        x = x.T if tall else x
-        a, b, c = self.ns_coefficients
-        for _ in range(self.ns_steps):
-            gram = x @ x.T
-            x = a * x + (b * gram + c * (gram @ gram)) @ x
-        yield Move(descend, xp.ascontiguousarray(x.T if tall else x), length=h.lr * self._scale(*p.shape))
+        x = yield Stacked(_orthogonalized, x, self.ns_steps, *self.ns_coefficients)
+        yield Move(descend, x, length=h.lr * self._scale(*p.shape))
+
+
+def _orthogonalized(x: Value, steps: int, a: float, b: float, c: float) -> Value:
+    """Newton–Schulz iteration on each of a stack of matrices. It overwrites `x`."""
+    # XXᵀX can be bracketed either way, and the smaller square is the cheaper.
+    tall = x.shape[1] > x.shape[2]
+    for _ in range(steps):
+        transposed = x.swapaxes(1, 2)
+        gram = transposed @ x if tall else x @ transposed
+        # The square is symmetric. Written so, NumPy computes only half of its product.
+        polynomial = gram @ gram.swapaxes(1, 2)
+        polynomial *= c
+        gram *= b
+        polynomial += gram
+        change = x @ polynomial if tall else polynomial @ x
+        x *= a
+        x += change
+    return x

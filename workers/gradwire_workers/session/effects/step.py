@@ -1,17 +1,15 @@
 """What a write does to the arrays. Live writes and replay both apply these; they are part of the log."""
 
-import zlib
 from functools import lru_cache
 
 import msgspec
-import numpy as np
 
 from gradwire.dtypes import FLOATS, LARGEST
-from gradwire_workers.backends import Array, Update
+from gradwire_workers.backends import Array, Backend, Update
 from gradwire_workers.rules import Slot, from_key
 from gradwire_workers.session import precision
 from gradwire_workers.session.arrays import Arrays, Inputs, Pending, state_name
-from gradwire_workers.session.effects import average
+from gradwire_workers.session.effects import average, noise
 from gradwire_workers.session.effects.backlog import Recall
 from gradwire_workers.session.effects.federated import Accumulate, KeepContribution, KeepPulls, Release
 from gradwire_workers.session.effects.labels import DropExtras, KeepExtra
@@ -76,7 +74,8 @@ class Step(msgspec.Struct, tag="step", omit_defaults=True):
     groups: list[TensorGroup] = msgspec.field(name="cohorts")
     clip_value: float | None = None
     scales: dict[str, float] = {}
-    noise_sigma: float = 0.0
+    noise_sigma: float = msgspec.field(default=0.0, name="sigma")
+    noise_sigma_in_format_1: float = msgspec.field(default=0.0, name="noise_sigma")
     noise_seed: tuple[int, ...] = ()
     average_share: float = 0.0
 
@@ -87,6 +86,7 @@ class Step(msgspec.Struct, tag="step", omit_defaults=True):
         pending = []
         sparse = inputs["rows"]
         scales = self.scales
+        noises = self._noises(arrays.backend, gradients)
         for group in self.groups:
             rule = from_key(group.rule)
             for name in group.names:
@@ -108,10 +108,9 @@ class Step(msgspec.Struct, tag="step", omit_defaults=True):
                     limit,
                     self.clip_value,
                     scales.get(name),
+                    noises.get(name),
                     step=arrays,
                 )
-                if self.noise_sigma:
-                    update.noise = self._noise(arrays, name, gradient)
                 if sparse:
                     update.rows = inputs.rows(name)
                 if self.average_share:
@@ -119,11 +118,12 @@ class Step(msgspec.Struct, tag="step", omit_defaults=True):
                 pending.append((name, update))
         return pending
 
-    def _noise(self, arrays: Arrays, name: str, gradient: Array) -> Array:
-        # NumPy promises a fixed stream for RandomState, and not for Generator.
-        bits = np.random.PCG64([*self.noise_seed, zlib.crc32(name.encode()), zlib.adler32(name.encode())])
-        noise = np.asarray(np.random.RandomState(bits).normal(0, self.noise_sigma, gradient.shape))
-        return arrays.backend.upload([noise], [gradient.dtype])[0]
+    def _noises(self, backend: Backend, gradients: dict[str, Array]) -> dict[str, Array]:
+        if self.noise_sigma:
+            return noise.draw(backend, gradients, self.noise_sigma, self.noise_seed)
+        if self.noise_sigma_in_format_1:
+            return noise.draw_in_format_1(backend, gradients, self.noise_sigma_in_format_1, self.noise_seed)
+        return {}
 
 
 Effect = (
