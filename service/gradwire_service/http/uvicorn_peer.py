@@ -243,7 +243,8 @@ class UvicornPeer(HttpToolsProtocol):
 
         Java's client and `curl --http2` make that offer, and the parser would then skip their body.
         """
-        lines = [b"%s %s HTTP/1.1" % (self.parser.get_method(), self.url)]
+        version = self.parser.get_http_version().encode()
+        lines = [b"%s %s HTTP/%s" % (self.parser.get_method(), self.url, version)]
         lines += [b"%s: %s" % header for header in self.headers if header[0] != b"upgrade"]
         self._restart_parser()
         self._in_request = True
@@ -277,10 +278,12 @@ class UvicornPeer(HttpToolsProtocol):
 
 
 def _explained(error: httptools.HttpParserError) -> Error:
-    if isinstance(error.__context__, Error):  # One of our own callbacks raised it.
-        return error.__context__
-    hint = "; percent-encode the address" if isinstance(error, httptools.HttpParserInvalidURLError) else ""
-    return Unreadable(f"the request is not valid HTTP: {error}{hint}")
+    """The parser wraps what a callback raises, be it ours or uvicorn's, in an error that says nothing."""
+    cause = error.__context__ if isinstance(error, httptools.HttpParserCallbackError) else error
+    if isinstance(cause, Error):
+        return cause
+    hint = "; percent-encode the address" if isinstance(cause, httptools.HttpParserInvalidURLError) else ""
+    return Unreadable(f"the request is not valid HTTP: {cause}{hint}")
 
 
 def _long_head() -> TooLarge:

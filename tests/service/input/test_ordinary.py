@@ -191,6 +191,17 @@ def test_an_http_1_0_client_gets_a_large_reply_unchunked(server, client, name):
     assert json.loads(body)["parameters"]["w"] == list(range(50_000))
 
 
+def test_an_http_1_0_client_that_offers_an_upgrade_stays_one(server):
+    with Wire(server, b"GET /healthz HTTP/1.0\r\nConnection: upgrade\r\nUpgrade: h2c\r\n\r\n") as wire:
+        assert wire.socket.makefile("rb").read().endswith(b'{"status":"ok"}')
+
+
+def test_a_request_with_no_host_is_told_so(server):
+    with Wire(server, b"GET /healthz HTTP/1.1\r\n\r\n") as wire:
+        status, problem = wire.answer()
+    assert status == 400 and "Host header" in problem["detail"]
+
+
 def test_what_is_not_http(server):
     with Wire(server, b"\x16\x03\x01\x02\x00") as wire:
         status, problem = wire.answer()
