@@ -97,6 +97,26 @@ async def test_a_wait_ends_with_a_step_or_a_deletion(connect, name):
             await doomed
 
 
+@pytest.mark.parametrize("steps_of_the_new_one", [0, 1])
+@synchronously
+async def test_a_wait_never_reads_a_session_that_took_the_name(connect, name, steps_of_the_new_one):
+    async with connect() as caller:
+        reads = caller.fleet.reads
+        read = reads.current
+
+        async def read_after_a_replacement(*arguments):
+            await caller.create(name, if_exists="replace")
+            for _ in range(steps_of_the_new_one):
+                await caller.step(name)
+            return await read(*arguments)
+
+        await caller.create(name)
+        await caller.step(name)
+        reads.current = read_after_a_replacement
+        with pytest.raises(errors.NotFound, match="replaced during the wait"):
+            await reads.after(name, None, 0, 5)
+
+
 @synchronously
 async def test_fork_list_history_replace_and_delete(connect, redis, name):
     async with connect() as caller:

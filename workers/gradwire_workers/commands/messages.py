@@ -46,6 +46,7 @@ class Reply:
     fields: dict[str, Any]
     body: Tensor | None = None
     head: str = ""
+    session_id: str = ""  # Like `head`, it is set in the reply to a read.
 
 
 UNCHANGED = 304  # The status of the reply to a read whose `known_head` is still the session's.

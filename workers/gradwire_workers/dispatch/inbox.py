@@ -85,7 +85,8 @@ class Inbox:
         ticket = Ticket(order.ticket, order.attempt) if order.ticket else None
         reply = await self._engine.submit(order.command, payload, ticket)
         committed = bool(payload and payload.is_adopted)
-        return Answer(order.attempt, reply.status, reply.fields, reply.head, committed), reply.body
+        answer = Answer(order.attempt, reply.status, reply.fields, reply.head, reply.session_id, committed)
+        return answer, reply.body
 
 
 def _refusal(order: Order, error: Error) -> Answer:

@@ -51,6 +51,7 @@ class Answer(msgspec.Struct, tag="answer"):
     status: int
     fields: dict[str, Any]
     head: str = ""
+    session_id: str = ""
     committed: bool = False
     body: bytes | None = None
     large_body_bytes: int = 0  # the size of a body that is too large for mail

@@ -56,36 +56,22 @@ class Reads:
             self._queues[key] = queue
         return await queue.submit(None)
 
-    async def wait(self, name: str, has_come: Callable[[index.Place], bool], wait_s: float) -> bool:
-        """Waits until the session's place is one that `has_come`. False if `wait_s` passes first."""
-        end = time.monotonic() + wait_s
-        first = await index.place(self._link, name)
-        if first is None:
-            raise verbs.missing(name)
-        seen: _Seen = first
-        while True:
-            if seen is None or seen.id != first.id:
-                raise NotFound(f"session {quoted(name)} was deleted or replaced during the wait")
-            if has_come(seen):
-                return True
-            if self._closing or time.monotonic() >= end:
-                return False
-            seen = await self._change(name, seen, end - time.monotonic())
-
     async def after(
         self, name: str, dtype: str | None, version: int, wait_s: float, averaged: bool = False
     ) -> Reply | None:
-        """The parameters once their version is above `version`, or None if `wait_s` passes first."""
-        end = time.monotonic() + wait_s
-        while await self.wait(name, lambda place: place.version > version, end - time.monotonic()):
-            reply = await self.current(name, dtype, averaged)
-            if reply.fields["version"] > version:  # It may have been replaced in between.
-                return reply
-        return None
+        """The parameters once their version is above `version`, or None if the wait ends without one."""
+        place = await self._wait(name, lambda place: place.version > version, wait_s)
+        if place is None:
+            return None
+        reply = await self.current(name, dtype, averaged)
+        if reply.session_id != place.id:
+            raise _gone(name)
+        # The write that ended the wait may not have been durable yet, and a failover may have lost it.
+        return reply if reply.fields["version"] > version else None
 
     async def past_turn(self, name: str, turn: str, wait_s: float) -> bool:
         """Waits until the session's turn is another. False if `wait_s` passes first."""
-        return await self.wait(name, lambda place: place.turn not in ("", turn), wait_s)
+        return await self._wait(name, lambda place: place.turn not in ("", turn), wait_s) is not None
 
     def notify_write(self, name: str, version: int | None) -> None:
         """Spares the waiters a polling interval after a write through this process that may concern them."""
@@ -109,6 +95,23 @@ class Reads:
             reply = held
         self._latest[key] = reply
         return [reply] * len(readers)
+
+    async def _wait(
+        self, name: str, has_come: Callable[[index.Place], bool], wait_s: float
+    ) -> index.Place | None:
+        """The session's place once it is one that `has_come`, or None if `wait_s` passes first."""
+        end = time.monotonic() + wait_s
+        place = await index.place(self._link, name)
+        if place is None:
+            raise verbs.missing(name)
+        while not has_come(place):
+            if self._closing or time.monotonic() >= end:
+                return None
+            found = await self._change(name, place, end - time.monotonic())
+            if found is None or found.id != place.id:
+                raise _gone(name)
+            place = found
+        return place
 
     async def _change(self, name: str, seen: _Seen, wait_s: float) -> _Seen:
         if name not in self._watches:
@@ -141,3 +144,7 @@ class Reads:
                         await watch.look_now.wait()
         finally:
             del self._watches[name]
+
+
+def _gone(name: str) -> NotFound:
+    return NotFound(f"session {quoted(name)} was deleted or replaced during the wait")

@@ -181,7 +181,7 @@ class Router:
             body = await large_replies.receive(
                 self._link, self._id, owner, answer, lambda: owner in self._roster.workers
             )
-        return Reply(answer.status, answer.fields, body, answer.head)
+        return Reply(answer.status, answer.fields, body, answer.head, answer.session_id)
 
     async def _moved(self, owner: str, order: Order) -> bool:
         # A worker that is draining takes no new order, but may finish this one.

@@ -291,6 +291,7 @@ class Engine:
                 0 if verbs.VERBS[call.command.verb].light else resident.footprint, work
             )
         reply.head = resident.head
+        reply.session_id = resident.session.id
         return reply
 
     async def _run_due_writes(self, name: str, resident: Resident, at: float = 0.0) -> None:
