@@ -39,8 +39,6 @@ from gradwire_workers.store.patrol import Patrol
 
 _DRAIN_S = 30.0
 _CLEAN_UP_S = 2.0
-# These seldom give a waiting site something to do, unless they change the version.
-_KEEP_THE_TURN = ("step", "contribute", "evaluate", "status", "read", "secure_view")
 
 
 def host() -> str:
@@ -132,6 +130,7 @@ class Fleet:
         return Payload(self.blobs, session, buffer)
 
     async def submit(self, command: Command, payload: Payload | None = None) -> Reply:
+        verb = verbs.VERBS[command.verb]
         version = None
         try:
             if payload:
@@ -144,11 +143,11 @@ class Fleet:
                 # The router and the link both repeat a write when in doubt.
                 with keys.borrow() as (command.key, command.sequence):
                     reply = await self._router.submit(command, payload)
-            if command.verb in _KEEP_THE_TURN:
+            if verb.keeps_turn:
                 version = reply.fields.get("version")
             return reply
         except Error as error:
-            if payload and verbs.VERBS[command.verb].of_site:
+            if payload and verb.of_site:
                 await audit.refused(self.link, command, _claimed_client(command, payload.data), error)
             raise
         finally:

@@ -54,33 +54,40 @@ def _counters(session: Session, request: Request[Any], fields: dict[str, Any]) -
 
 @dataclass(frozen=True, slots=True)
 class Verb:
-    """One kind of command. A verb with no `decide` is a read.
-
-    `tensors` are the fields that hold tensors. Without `needs_arrays`, a session need not be in memory.
-    One that is `light` does no work on the model. One that `frees` room goes before a write that is due,
-    if there is no room for that. One that is `of_site` speaks for a client, who has its own keys.
-    """
+    """One kind of command. A verb with no `decide` is a read."""
 
     fields: type[Model]
-    tensors: tuple[str, ...] = ()
+    tensors: tuple[str, ...] = ()  # The fields that hold tensors.
     decide: Callable[[Any, Request[Any]], Decision] | None = None
     reply: Callable[[Session, Request[Any], dict[str, Any]], Reply] = _counters
+    untagged: str = "parameters"  # The field that a binary body's untagged tensors belong to.
     creates: bool = False
-    needs_arrays: bool = True
-    light: bool = False
-    frees: bool = False
-    of_site: bool = False
-
-    @property
-    def untagged(self) -> str:
-        """The field of a binary body's untagged tensors."""
-        return self.tensors[0] if self.fields in (requests.Step, requests.KeepVersion) else "parameters"
+    needs_arrays: bool = True  # Without this, the session need not be in memory.
+    light: bool = False  # It does no work on the model.
+    frees: bool = False  # It frees room, so it goes before a write that is due and has none.
+    of_site: bool = False  # It speaks for a client, who has idempotency keys of its own.
+    respells: bool = False  # It may name tensors by other spellings than the session's.
+    keeps_turn: bool = False  # It seldom gives a waiting site work, unless it changes the version.
 
 
 VERBS = {
-    "step": Verb(requests.Step, ("gradients", "parameters", "rows"), step.decide, step.reply),
+    "step": Verb(
+        requests.Step,
+        ("gradients", "parameters", "rows"),
+        step.decide,
+        step.reply,
+        untagged="gradients",
+        respells=True,
+        keeps_turn=True,
+    ),
     "create": Verb(
-        Settings, ("parameters",), lifecycle.create, lifecycle.status, creates=True, needs_arrays=False
+        Settings,
+        ("parameters",),
+        lifecycle.create,
+        lifecycle.status,
+        creates=True,
+        needs_arrays=False,
+        respells=True,
     ),
     "restore": Verb(
         checkpoint.Checkpoint,
@@ -100,7 +107,7 @@ VERBS = {
     ),
     "load": Verb(checkpoint.Load, ("parameters", "state"), checkpoint.load, lifecycle.status),
     "configure": Verb(Changes, (), lifecycle.configure, lifecycle.status, frees=True),
-    "set_parameters": Verb(requests.SetParameters, ("parameters",), lifecycle.set_parameters),
+    "set_parameters": Verb(requests.SetParameters, ("parameters",), lifecycle.set_parameters, respells=True),
     "report": Verb(requests.Report, (), lifecycle.report),
     "contribute": Verb(
         requests.Contribution,
@@ -108,16 +115,20 @@ VERBS = {
         contribution.decide,
         contribution.reply,
         of_site=True,
+        respells=True,
+        keeps_turn=True,
     ),
-    "evaluate": Verb(requests.Evaluation, (), evaluations.decide, light=True, of_site=True),
+    "evaluate": Verb(requests.Evaluation, (), evaluations.decide, light=True, of_site=True, keeps_turn=True),
     "secure_keys": Verb(secure.SecureKeys, (), messages.take_keys, light=True, of_site=True),
     "secure_shares": Verb(secure.SecureShares, (), messages.take_shares, light=True, of_site=True),
     "secure_update": Verb(secure.SecureUpdate, ("masked",), messages.take_update, of_site=True),
     "secure_unmask": Verb(secure.SecureUnmask, (), messages.take_unmask, light=True, of_site=True),
     "secure_leave": Verb(secure.SecureMessage, (), messages.leave, light=True, of_site=True),
-    "secure_view": Verb(requests.OfSite, reply=views.for_member, light=True),
+    "secure_view": Verb(requests.OfSite, reply=views.for_member, light=True, keeps_turn=True),
     "round": Verb(requests.Steer, (), rounds.steer),
-    "keep": Verb(requests.KeepVersion, ("tensors",), versions.keep, versions.labelled, light=True),
+    "keep": Verb(
+        requests.KeepVersion, ("tensors",), versions.keep, versions.labelled, untagged="tensors", light=True
+    ),
     "let_go": Verb(requests.NoFields, (), versions.let_go, light=True, frees=True),
     "rewind": Verb(requests.Rewind, (), rewind.decide),
     # No request sends these five: the engine makes them when they are due.
@@ -128,8 +139,8 @@ VERBS = {
     "expire": Verb(requests.Expire, (), versions.expire, light=True),
     "versions": Verb(requests.NoFields, reply=versions.listing, needs_arrays=False, light=True),
     "label": Verb(requests.NoFields, reply=versions.read),
-    "status": Verb(requests.Status, reply=lifecycle.status, needs_arrays=False),
-    "read": Verb(requests.Read, ("rows",), reply=parameters.read),
+    "status": Verb(requests.Status, reply=lifecycle.status, needs_arrays=False, keeps_turn=True),
+    "read": Verb(requests.Read, ("rows",), reply=parameters.read, keeps_turn=True),
     "checkpoint": Verb(requests.NoFields, reply=checkpoint.export),
     # The engine carries these out itself. `wake` only makes whatever is `due`, and `compact` a snapshot.
     "backup": Verb(backup.Choice),
@@ -188,19 +199,20 @@ def decide(
     past: tuple[Session, Arrays] | None = None,
 ) -> tuple[Request[Any], Decision]:
     """All validation and policy of a write. It changes nothing, and raises if the write is refused."""
+    verb = VERBS[command.verb]
+    assert verb.decide
     request = read_request(command, body, arrays)
     request.past = past
-    if command.verb in ("create", "step", "set_parameters", "contribute"):
-        naming.respell(None if command.verb == "create" else session, request)
-    decide_verb = VERBS[command.verb].decide
-    assert decide_verb
-    decision = decide_verb(session, request)
+    before = None if verb.creates else session
+    if verb.respells:
+        naming.respell(before, request)
+    decision = verb.decide(session, request)
     metrics = vars(request.fields).get("metrics")
     if isinstance(metrics, Reported) and metrics.left_out:
         decision.outcome = decision.outcome | {"ignored_metrics": metrics.left_out}
-    if decision.session is not session or not VERBS[command.verb].creates:  # Else `if_exists` has kept it.
-        _follow(_NO_SESSION if session is None or VERBS[command.verb].creates else session, request, decision)
-    if VERBS[command.verb].reply is lifecycle.status:
+    if decision.session is not session or not verb.creates:  # Else `if_exists` has kept it.
+        _follow(before or _NO_SESSION, request, decision)
+    if verb.reply is lifecycle.status:
         budget.describe(decision.session)  # This caches ε, so the reply will not compute it on the loop.
     return request, decision
 
@@ -210,8 +222,8 @@ def _follow(before: Session, request: Request[Any], decision: Decision) -> None:
     after = upkeep.followed(before, decision.session)
     if before is not _NO_SESSION:
         after = kept.follow(before, after)
-    if before is not _NO_SESSION and _is_revised(before, after):
-        after = replace(after, revisions=before.revisions + 1)
+        if _is_revised(before, after):
+            after = replace(after, revisions=before.revisions + 1)
     decision.session = after
     decision.events = events.of_write(before, request, decision)
 
