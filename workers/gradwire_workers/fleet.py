@@ -175,7 +175,8 @@ class Fleet:
             verb="restore",
             session=target,
             fields={"changes": changes},
-            origin=command.session if fork.version is None else f"{command.session}\0{fork.version}",
+            origin=command.session,
+            origin_version=fork.version,
             from_json=False,
             session_id=None,
         )

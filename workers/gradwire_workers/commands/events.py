@@ -50,7 +50,7 @@ def of_write(before: Session, request: Request[Any], decision: Decision) -> list
 
 
 def _creation(session: Session, request: Request[Any]) -> Event:
-    forked_from = request.command.origin.partition("\0")[0] or None
+    forked_from = request.command.origin or None
     source = "fork" if forked_from else _SOURCES[request.command.verb]
     settings = {name: _brief(value) for name, value in _flat_settings(session).items() if value is not None}
     return by_owner("created", source=source, forked_from=forked_from, step=session.step, settings=settings)

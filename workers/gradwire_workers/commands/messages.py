@@ -28,6 +28,7 @@ class Command(msgspec.Struct, omit_defaults=True):
     label: str = ""
     version: int | str | None = None  # a read is of this kept version, or of the one with this label
     origin: str = ""  # the session that a fork's body was read from
+    origin_version: int | str | None = None  # the kept version, or the label, that it was read at
     from_json: bool = False
     minimal: bool = False
     if_exists: IfExists = "error"

@@ -339,6 +339,8 @@ def _digest(command: Command, payload: Payload | None) -> int:
     """Tells a repeat of a write from another write under the same key."""
     # A fork's source may move on between the request and its repeat.
     checksum = command.origin or (payload and payload.blob.checksum)
+    if command.origin_version is not None:  # Stored receipts hold digests of this very text.
+        checksum = f"{command.origin}\0{command.origin_version}"
     return xxhash.xxh3_64_intdigest(
         msgspec.msgpack.encode((command.verb + command.label, command.fields, checksum))
     )
