@@ -9,6 +9,7 @@ from gradwire_workers.backends import Array, Backend
 from gradwire_workers.commands import parameters, requests
 from gradwire_workers.commands.decision import Decision
 from gradwire_workers.commands.federated import budget, participation
+from gradwire_workers.commands.federated.quorum import is_secret
 from gradwire_workers.commands.step import plan
 from gradwire_workers.federation import pieces, privacy, scores
 from gradwire_workers.federation.aggregators import AggregationMethod
@@ -81,9 +82,10 @@ def of_sums(session: Session, arrays: Arrays, sums: Mapping[str, Array], now: fl
 
 def _divisor(session: Session) -> float:
     """After a secret draw it is the expected number of clients, since the real one would show who came."""
-    if session.draw and session.draw.expected:
-        return len(session.cohort or ()) or session.draw.expected
-    return session.round.weight
+    if not is_secret(session):
+        return session.round.weight
+    assert session.draw and session.draw.expected
+    return len(session.cohort or ()) or session.draw.expected
 
 
 def _fill_with_means(session: Session, arrays: Arrays, sums: Mapping[str, Array], derived: Inputs) -> None:

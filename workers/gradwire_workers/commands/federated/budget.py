@@ -6,7 +6,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from gradwire.errors import BudgetSpent, Conflict, Invalid
-from gradwire_workers.commands.federated.quorum import is_secret
+from gradwire_workers.commands.federated.quorum import charged_rate, is_secret
 from gradwire_workers.federation import accounting
 from gradwire_workers.federation.accounting import Charge
 from gradwire_workers.federation.options import Privacy
@@ -37,7 +37,7 @@ def clip_norm_of(session: Session, private: Privacy) -> float:
 
 
 def _charge_of(session: Session) -> Charge:
-    return Charge(noise_of(session), session.draw.rate if session.draw else 1.0)
+    return Charge(noise_of(session), charged_rate(session))
 
 
 def charged(session: Session) -> Session:

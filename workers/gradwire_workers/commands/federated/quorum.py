@@ -17,6 +17,14 @@ def is_secret(session: Session) -> bool:
     return session.draw is not None and session.draw.expected is not None
 
 
+def charged_rate(session: Session) -> float:
+    """The sampling rate at which the open round costs privacy. Only a secret draw makes it less than 1."""
+    if not is_secret(session):
+        return 1.0
+    assert session.draw
+    return session.draw.rate
+
+
 def cohort_of(session: Session) -> list[str] | None:
     if session.cohort is not None:
         return session.cohort

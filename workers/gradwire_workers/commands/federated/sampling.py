@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from gradwire_workers.commands import requests
 from gradwire_workers.commands.decision import Decision, Request
 from gradwire_workers.commands.federated import budget, clock
-from gradwire_workers.commands.federated.quorum import is_secret
+from gradwire_workers.commands.federated.quorum import charged_rate, is_secret
 from gradwire_workers.federation.clients import is_among
 from gradwire_workers.federation.settings import Federation
 from gradwire_workers.session.state import Draw, Session
@@ -42,7 +42,7 @@ def followed(before: Session, after: Session) -> Session:
         after = replace(after, draw=None)
     if federation and federation.sample and federation.cohort and after.draw is None:
         after = replace(after, draw=draw(federation, federation.cohort))
-    if after.draw and after.draw.rate != 1 and after.cohort is not None:
+    if after.draw and after.cohort is not None and charged_rate(after) != 1:
         after = replace(after, draw=replace(after.draw, rate=1.0))  # Its cohort was not left to chance.
     return after
 
