@@ -75,6 +75,22 @@ def test_closing_and_abandoning_by_hand(federate):
     assert (w(session), session.status()["round"]["clients"]) == (5, ["a"])
 
 
+@pytest.mark.parametrize("steering", [{"action": "close"}, {"action": "abandon"}, {"cohort": ["a"]}])
+def test_steering_for_a_replaced_session_spares_the_new_one(federate, http, steering):
+    old = federate({"w": [0]})
+    old_id = old.status()["id"]
+    old.delete()
+    session = federate({"w": [0]})
+    send(session, "a", 1)
+    before = session.status()
+    path = f"/v1/sessions/{session.name}/round"
+    refusal = http.post(path, json=steering | {"session_id": old_id})
+    assert (refusal.status_code, refusal.json()["code"]) == (409, "stale")
+    assert session.status() == before
+    http.post(path, json=steering | {"session_id": before["id"]}).raise_for_status()
+    assert session.status()["round"]["received"] == 0
+
+
 def test_a_cohort_lasts_one_round_and_closes_it_when_all_are_in(federate):
     session = federate({"w": [0]}, quorum=10, cohort=[])
     with pytest.raises(errors.NotInCohort):

@@ -122,6 +122,7 @@ class Steer(Model):
     action: Literal["close", "abandon"] | None = None
     cohort: Cohort | None = Field(None, description="Who may join this round. null restores the setting.")
     base_version: Count | None = Field(None, description="Act only if the session is at this version.")
+    session_id: SessionId = None
 
     @model_validator(mode="after")
     def _one_thing(self) -> Self:

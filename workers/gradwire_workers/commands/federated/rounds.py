@@ -21,6 +21,7 @@ SHORT_DRAW = "too few of the clients that were drawn came in time"
 
 def steer(session: Session, request: Request[requests.Steer]) -> Decision:
     fields = request.fields
+    checks.require_same(session, fields.session_id)
     federation = session.federation()
     if not federation.traits.gathers:
         raise Conflict(f"a session in {federation.mode} mode has no rounds")
