@@ -136,7 +136,7 @@ def _parameters(operation: Operation) -> list[dict[str, Any]]:
 
 
 def _request(verb: Verb, named: dict[Any, str], schemas: dict[str, Any]) -> dict[str, Any]:
-    if "state" in verb.tensors:
+    if verb.binary_only:
         return {codec.MEDIA_TYPE: _BINARY}
     reference = named[verb.fields]
     if verb.tensors:

@@ -1,10 +1,11 @@
 """The shapes of replies. They only document: the workers build the replies themselves."""
 
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
 Tensors = dict[str, Any]
+SecurePhase = Literal["keys", "shares", "update", "unmask"]
 
 
 class Problem(BaseModel):
@@ -80,6 +81,59 @@ class SiteStatus(BaseModel):
     waiting_tag: str | None = Field(description="Likewise, of its last one in the open round.")
 
 
+class ContributionStatus(BaseModel):
+    client: str
+    weight: float | None = Field(description="null under secure aggregation.")
+    staleness: int
+
+
+class AbandonedRound(BaseModel):
+    round: int
+    time: float
+    reason: str
+    participants: list[str]
+
+
+class SecureStatus(BaseModel):
+    phase: SecurePhase
+    threshold: int | None = Field(description="How many members must stay; null until they are fixed.")
+    members: list[str]
+    awaited: list[str] = Field(description="Those whose message the phase still waits for.")
+    excluded: str | None = Field(description="A site that sits out, after rounds have failed in a row.")
+
+
+class RoundStatus(BaseModel):
+    """In a site's view, no list names another client."""
+
+    number: int
+    received: int | None = Field(description="Its contributions; null for a site after a secret draw.")
+    quorum: int | None = Field(description="How many contributions close it.")
+    min_clients: int = Field(description="The fewest distinct clients with which the deadline closes it.")
+    once_each: bool = Field(description="Whether a client counts once.")
+    most_each: int | None = Field(description="How many contributions a client may have in it, if limited.")
+    opened: float | None = Field(description="Seconds since 1970, or null until its clock starts.")
+    deadline: float | None = Field(description="Seconds since 1970. In a secure round, that of the phase.")
+    clients: list[str] = Field(description="Those who have contributed.")
+    contributions: list[ContributionStatus]
+    cohort: list[str] | None = Field(description="Who may contribute, or null if anyone may.")
+    missing: list[str] = Field(description="Who has not come, of the cohort or else of the round before.")
+    last_abandoned: AbandonedRound | None
+    secure: SecureStatus | None
+
+
+class PrivacyStatus(BaseModel):
+    epsilon: float | None = Field(description="Spent so far, at `delta`. If it is null, `note` says why.")
+    epsilon_unsampled: float | None = Field(description="Against someone who knows each round's clients.")
+    max_epsilon: float | None
+    budget_spent: bool = Field(description="Whether the budget allows no further round.")
+    delta: float
+    clip_norm: float = Field(description="For the open round.")
+    noise_multiplier: float
+    rounds: int = Field(description="How many were paid for.")
+    unnoised_rounds: int = Field(description="Of those, how many had no noise.")
+    note: str | None
+
+
 class Status(Summary, Written):
     revision: str = Field(description="Changes with the id, the settings, the tensors' names and the cohort.")
     turn: str = Field(description="Changes whenever a waiting site may have something new to do.")
@@ -92,8 +146,8 @@ class Status(Summary, Written):
     last_rewind: dict[str, int] | None = Field(
         None, description="The `version` that it made, and `rewound_to`."
     )
-    round: dict[str, Any] | None = Field(None, description="A federated session's open round.")
-    privacy: dict[str, Any] | None = Field(None, description="The privacy spent so far.")
+    round: RoundStatus | None = Field(None, description="A federated session's open round.")
+    privacy: PrivacyStatus | None = Field(None, description="The privacy spent so far.")
     config: Any = Field(None, description="`federation.config`, as it holds for the open round.")
     site: SiteStatus | None = Field(None, description="In a site's view.")
 

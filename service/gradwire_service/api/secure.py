@@ -1,7 +1,5 @@
 """A site's messages in a secure round. The manual's page on secure aggregation defines their bytes."""
 
-from typing import Literal
-
 from fastapi import Response
 from pydantic import BaseModel, Field
 
@@ -34,7 +32,7 @@ class SecureView(schemas.Counters):
     session_id: str
     round: int
     turn: str
-    phase: Literal["keys", "shares", "update", "unmask"]
+    phase: schemas.SecurePhase
     is_member: bool = Field(description="If not, the site waits for the next round.")
     threshold: int | None = Field(None, description="In the shares phase.")
     members: dict[str, MemberKeys] | None = Field(None, description="In the shares phase.")
@@ -81,7 +79,8 @@ async def send_shares(request: HttpRequest) -> Response:
 async def send_masked_update(request: HttpRequest) -> Response:
     """Send the masked update
 
-    The body is safetensors, with one U64 tensor named `@masked/vector`.
+    The body is safetensors, with one U64 tensor named `@masked/vector`. Its other fields are those of the
+    schema `SecureUpdate`.
     """
     return await federation.upload(request, "secure_update")
 

@@ -61,6 +61,7 @@ class Verb:
     decide: Callable[[Any, Request[Any]], Decision] | None = None
     reply: Callable[[Session, Request[Any], dict[str, Any]], Reply] = _counters
     untagged: str = "parameters"  # The field that a binary body's untagged tensors belong to.
+    binary_only: bool = False  # Its body is documented as safetensors alone.
     creates: bool = False
     needs_arrays: bool = True  # Without this, the session need not be in memory.
     light: bool = False  # It does no work on the model.
@@ -94,6 +95,7 @@ VERBS = {
         ("parameters", "state"),
         checkpoint.restore,
         lifecycle.status,
+        binary_only=True,
         creates=True,
         needs_arrays=False,
     ),
@@ -102,10 +104,13 @@ VERBS = {
         (*FIELDS, backup.RECORDS, backup.VERSIONS),
         backup.restore,
         lifecycle.status,
+        binary_only=True,
         creates=True,
         needs_arrays=False,
     ),
-    "load": Verb(checkpoint.Load, ("parameters", "state"), checkpoint.load, lifecycle.status),
+    "load": Verb(
+        checkpoint.Load, ("parameters", "state"), checkpoint.load, lifecycle.status, binary_only=True
+    ),
     "configure": Verb(Changes, (), lifecycle.configure, lifecycle.status, frees=True),
     "set_parameters": Verb(requests.SetParameters, ("parameters",), lifecycle.set_parameters, respells=True),
     "report": Verb(requests.Report, (), lifecycle.report),
@@ -121,7 +126,9 @@ VERBS = {
     "evaluate": Verb(requests.Evaluation, (), evaluations.decide, light=True, of_site=True, keeps_turn=True),
     "secure_keys": Verb(secure.SecureKeys, (), messages.take_keys, light=True, of_site=True),
     "secure_shares": Verb(secure.SecureShares, (), messages.take_shares, light=True, of_site=True),
-    "secure_update": Verb(secure.SecureUpdate, ("masked",), messages.take_update, of_site=True),
+    "secure_update": Verb(
+        secure.SecureUpdate, ("masked",), messages.take_update, binary_only=True, of_site=True
+    ),
     "secure_unmask": Verb(secure.SecureUnmask, (), messages.take_unmask, light=True, of_site=True),
     "secure_leave": Verb(secure.SecureMessage, (), messages.leave, light=True, of_site=True),
     "secure_view": Verb(requests.OfSite, reply=views.for_member, light=True, keeps_turn=True),
