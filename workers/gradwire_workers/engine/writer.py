@@ -2,13 +2,12 @@
 
 import json
 import time
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from gradwire.dtypes import Tensor
-from gradwire.errors import Error, NoRoom
+from gradwire.errors import NoRoom
 from gradwire_workers.commands import lifecycle
 from gradwire_workers.commands.decision import Decision, Request
 from gradwire_workers.commands.federated import sampling
@@ -25,7 +24,7 @@ from gradwire_workers.engine.snapshots import Snapshots, compact_at
 from gradwire_workers.session.arrays import Arrays, Pending
 from gradwire_workers.session.entry import Entry, apply_effects, reproducible, results
 from gradwire_workers.session.state import Session
-from gradwire_workers.store import index, journal, scores
+from gradwire_workers.store import index, journal
 from gradwire_workers.store.blobs.base import IN_REDIS
 from gradwire_workers.store.blobs.payload import Payload
 from gradwire_workers.store.blobs.stores import Blobs
@@ -121,9 +120,6 @@ class Writer:
                 write.payload.release()
 
         self._note_commit(name, resident, session, write, footprint)
-        if decision.scores:
-            with suppress(Error):  # The write stands, and the next such one trims.
-                await scores.trim(self._link, name, session.id, decision.scores.kind)
         self.seconds["decide"] += decided - started
         self.seconds["update"] += applied - decided
         self.seconds["commit"] += time.perf_counter() - applied

@@ -1,6 +1,7 @@
 """Reads and writes one session's snapshot and log."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -179,7 +180,11 @@ async def commit(link: Link, name: str, write: Write) -> list[str]:
     call = session_scripts.COMMIT(
         prefix, encode(header), record, encode(write.receipt), encode(write.history), *rows
     )
-    return await run_script(link, prefix, call, payload)
+    verdict, freed = await _run(link, prefix, call, payload)
+    if write.scores and verdict == b"trim":
+        with suppress(Error):  # The write stands, and the next one with scores trims.
+            await scores.trim(link, name, write.head, write.scores.kind)
+    return freed
 
 
 async def install(
@@ -243,14 +248,20 @@ def _header(
 
 
 async def run_script(link: Link, prefix: str, call: Call, payload: Payload | None) -> list[str]:
+    """Runs one of `session_scripts`, and returns the ids of the blobs that it freed."""
+    _, freed = await _run(link, prefix, call, payload)
+    return freed
+
+
+async def _run(link: Link, prefix: str, call: Call, payload: Payload | None) -> tuple[bytes, list[str]]:
+    """The verdict and the freed ids, unless the verdict is a refusal, which it raises."""
     last_chunk = await payload.finish() if payload else []
     if last_chunk:
         # In a transaction, so that Redis writes both to its file at once and syncs once.
-        verdict, *freed = (await link.send_durably(prefix, (b"MULTI",), *last_chunk, call, (b"EXEC",)))[-1][
-            -1
-        ]
+        *_, replies = await link.send_durably(prefix, (b"MULTI",), *last_chunk, call, (b"EXEC",))
     else:
-        ((verdict, *freed),) = await link.send_durably(prefix, call)
+        replies = await link.send_durably(prefix, call)
+    verdict, *freed = replies[-1]
     if verdict == b"moved":
         raise HeadMoved
     if verdict == b"withdrawn":
@@ -259,4 +270,4 @@ async def run_script(link: Link, prefix: str, call: Call, payload: Payload | Non
         raise Unstaged
     if payload:
         payload.is_adopted = True
-    return [blob_id.decode() for blob_id in freed]
+    return verdict, [blob_id.decode() for blob_id in freed]

@@ -19,8 +19,11 @@ KINDS = ("evaluation", "training")
 MOST_BYTES = 8 << 20  # of each kind
 
 # A row is its version, its client if it is an evaluation, a line break, and its JSON. Rows sort as text.
-LUA = """
+LUA = f"""
 local function count_scores(kind, bytes) redis.call('HINCRBY', HEAD, kind .. '_bytes', bytes) end
+local function has_too_many_scores(kind)
+  return tonumber(redis.call('HGET', HEAD, kind .. '_bytes') or 0) > {MOST_BYTES}
+end
 local function add_score(kind, row)
   if redis.call('ZADD', SCORES .. kind, 0, row) == 1 then count_scores(kind, #row) end
 end
@@ -33,16 +36,17 @@ local function drop_scores(kind, start)
   return #rows
 end
 """
-# ARGV: the session's id, the kind, the start of a version's rows, that version, and a record for its history.
+# ARGV: the session's head, the kind, the start of a version's rows, that version, and its history record.
+# It returns whether another version's rows must go too.
 _DROP = Script(
     LUA
     + """
-if redis.call('HGET', HEAD, 'id') ~= ARGV[1] then return 0 end
+if redis.call('HGET', HEAD, 'head') ~= ARGV[1] then return 0 end
 local count = drop_scores(ARGV[2], ARGV[3])
 if count > 0 and ARGV[2] == 'evaluation' and redis.call('ZCOUNT', HISTORY, ARGV[4], ARGV[4]) > 0 then
   redis.call('ZADD', HISTORY, ARGV[4], ARGV[5])
 end
-return count""",
+return count > 0 and has_too_many_scores(ARGV[2]) and 1 or 0""",
     when_full=True,
 )
 
@@ -85,17 +89,16 @@ async def means(link: Link, name: str, after: int, last: int | None) -> dict[int
     return found
 
 
-async def trim(link: Link, name: str, session_id: str, kind: str) -> None:
-    """The caller holds the session's turn. A version's mean evaluation stays in its history."""
+async def trim(link: Link, name: str, head: str, kind: str) -> None:
+    """Drops the oldest versions' rows while the session is at `head`. Their mean stays in the history."""
     prefix = keys.session(name)
-    while int((await link.send(prefix, (b"HGET", prefix + keys.HEAD, f"{kind}_bytes")))[0] or 0) > MOST_BYTES:
+    has_too_many = True
+    while has_too_many:
         (oldest,) = await link.send(prefix, (b"ZRANGE", prefix + keys.SCORES + kind, 0, 0))
         if not oldest:
             return
         version = _decoded(name, oldest)[0].version
         mean = (await means(link, name, version - 1, version)).get(version, {})
         record = encode({"version": version, "time": time.time(), **mean})
-        if await link.send_durably(
-            prefix, _DROP(prefix, session_id, kind, _start_of(version), version, record)
-        ) == [0]:
-            return
+        drop = _DROP(prefix, head, kind, _start_of(version), version, record)
+        (has_too_many,) = await link.send_durably(prefix, drop)

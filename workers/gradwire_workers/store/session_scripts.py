@@ -77,6 +77,7 @@ end
 
 # ARGV after the header: the record, the receipt and the history record. For a new session, the rows that
 # it starts with follow: see `Rows.flat`. Last comes a record for each segment in the header's `past`.
+# The verdict 'trim' is 'ok' for a write whose scores took their kind past its bound.
 COMMIT = Script(
     _SHARED
     + f"""
@@ -129,6 +130,7 @@ if w.history then
   redis.call('ZREMRANGEBYRANK', HISTORY, 0, -{HISTORY_MOST + 1})
 end
 if w.ticket then redis.call('DEL', TICKET .. w.ticket) end
+if w.scores and has_too_many_scores(w.scores[1]) then ok[1] = 'trim' end
 return ok
 """
 )

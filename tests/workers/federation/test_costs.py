@@ -1,0 +1,40 @@
+"""What a contribution costs the server, counted and not timed."""
+
+import numpy as np
+import pytest
+
+from gradwire_workers.redis import keys
+from tests.support.fleets import direct, synchronously
+from tests.support.topologies import Standalone
+
+MODEL = {"w": np.ones(1000, np.float32)}
+CONTRIBUTION = {"client": "a", "base_version": 0}
+
+
+@pytest.fixture(scope="module")
+def redis(tmp_path_factory):
+    with Standalone(tmp_path_factory.mktemp("redis")) as running:
+        yield running
+
+
+def calls_of(monkeypatch, owner, name):
+    """A list that gains the arguments of each call from now on."""
+    real = getattr(owner, name)
+    calls = []
+
+    def noting(*arguments):
+        calls.append(arguments)
+        return real(*arguments)
+
+    monkeypatch.setattr(owner, name, noting)
+    return calls
+
+
+@synchronously
+async def test_a_write_with_metrics_is_one_round_trip(redis, name, monkeypatch):
+    async with direct(redis.url) as caller:
+        await caller.call("create", name, {"federation": {"mode": "async"}}, MODEL)
+        plain = calls_of(monkeypatch, caller.fleet.link, "send")
+        durable = calls_of(monkeypatch, caller.fleet.link, "send_durably")
+        await caller.call("contribute", name, CONTRIBUTION | {"metrics": {"loss": 1}}, MODEL)
+        assert [prefix for prefix, *_ in plain + durable].count(keys.session(name)) == 1
