@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from gradwire_workers.engine.compute import Compute
 from gradwire_workers.redis import keys
 from tests.support.fleets import direct, synchronously
 from tests.support.topologies import Standalone
@@ -38,3 +39,14 @@ async def test_a_write_with_metrics_is_one_round_trip(redis, name, monkeypatch):
         durable = calls_of(monkeypatch, caller.fleet.link, "send_durably")
         await caller.call("contribute", name, CONTRIBUTION | {"metrics": {"loss": 1}}, MODEL)
         assert [prefix for prefix, *_ in plain + durable].count(keys.session(name)) == 1
+
+
+@synchronously
+async def test_a_small_contribution_to_a_median_of_many_takes_no_thread(redis, name, monkeypatch):
+    async with direct(redis.url) as caller:
+        await caller.call("create", name, {"federation": {"quorum": 5000, "aggregator": "median"}}, MODEL)
+        handed_over = calls_of(monkeypatch, Compute, "in_thread")
+        await caller.call("contribute", name, CONTRIBUTION, MODEL)
+        assert not handed_over
+        await caller.call("round", name, {"action": "close"})
+        assert handed_over

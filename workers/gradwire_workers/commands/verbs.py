@@ -243,6 +243,18 @@ def may_account(session: Session | None, command: Command) -> bool:
     return session is not None and not verb.of_site and budget.privacy_of(session) is not None
 
 
+def work_bytes(session: Session, command: Command, footprint: int) -> int:
+    """About how many of a session's `footprint` bytes a command works on."""
+    verb = VERBS[command.verb]
+    if verb.light:
+        return 0
+    federation = session.policy.settings.federation if verb.of_site else None
+    if federation and federation.robust:
+        # Such a footprint has room for the whole quorum, and a contribution fills only its own place.
+        return session.contribution_bytes()
+    return footprint
+
+
 def _is_revised(before: Session, after: Session) -> bool:
     return (
         after.settings != before.settings

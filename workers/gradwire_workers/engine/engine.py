@@ -288,7 +288,7 @@ class Engine:
             reply = await accounting.run(self._compute.backend, work)
         else:
             reply = await self._compute.call(
-                0 if verbs.VERBS[call.command.verb].light else resident.footprint, work
+                verbs.work_bytes(resident.session, call.command, resident.footprint), work
             )
         reply.head = resident.head
         reply.session_id = resident.session.id

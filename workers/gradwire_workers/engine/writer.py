@@ -14,7 +14,7 @@ from gradwire_workers.commands.federated import sampling
 from gradwire_workers.commands.footprint import extra_bytes
 from gradwire_workers.commands.footprint import footprint as footprint_of
 from gradwire_workers.commands.messages import Command, Reply
-from gradwire_workers.commands.verbs import VERBS, answer, decide, may_account
+from gradwire_workers.commands.verbs import VERBS, answer, decide, may_account, work_bytes
 from gradwire_workers.engine import accounting, backups
 from gradwire_workers.engine.cache import Cache
 from gradwire_workers.engine.compute import Compute
@@ -94,7 +94,7 @@ class Writer:
         resident.dirty = True
         inputs = decision.derived or request.inputs
         entry, logged, reply = await self._compute.apply(
-            size if VERBS[call.command.verb].light else size + footprint,
+            size + work_bytes(session, call.command, footprint),
             partial(apply_effects, session, decision.effects, resident.arrays, inputs),
             partial(_entry_and_reply, resident.session, request, decision),
         )
@@ -132,7 +132,7 @@ class Writer:
         work = partial(decide, session, call.command, call.body, arrays, call.past)
         if may_account(session, call.command):
             return await accounting.run(self._compute.backend, work)
-        model_bytes = old.footprint if old and not VERBS[call.command.verb].light else 0
+        model_bytes = work_bytes(old.session, call.command, old.footprint) if old else 0
         return await self._compute.call(size + model_bytes, work)
 
     async def _require_room(
