@@ -46,10 +46,16 @@ def host() -> str:
     return socket.gethostname()[:64]
 
 
-def _claimed_client(command: Command, body: Tensor) -> str | None:
-    with suppress(Error):  # The body may be what was refused.
-        return identity.claimed(command, body)
-    return command.client
+def _site_of(command: Command, payload: Payload) -> str | None:
+    """The client that the token proves, or else the one that the body names."""
+    if command.client is not None:
+        return command.client
+    try:
+        payload.decoded = payload.decoded or verbs.decode(command, payload.data)
+    except Error:  # It is for the worker to refuse the body.
+        return None
+    fields, _ = payload.decoded
+    return identity.claimed(fields)
 
 
 @dataclass(frozen=True)
@@ -135,12 +141,14 @@ class Fleet:
         try:
             if payload:
                 await payload.complete()
-            if command.key or not verbs.writes(command):
+            if command.key and payload and verb.of_site:
                 reply = await self._router.submit(
-                    verbs.scoped(command, payload.data if payload else None), payload
+                    identity.scoped(command, _site_of(command, payload)), payload
                 )
+            elif command.key or not verbs.writes(command):
+                reply = await self._router.submit(command, payload)
             else:
-                # The router and the link both repeat a write when in doubt.
+                # The router and the link both repeat a write when in doubt, so every write needs a key.
                 with keys.borrow() as (command.key, command.sequence):
                     reply = await self._router.submit(command, payload)
             if verb.keeps_turn:
@@ -148,7 +156,7 @@ class Fleet:
             return reply
         except Error as error:
             if payload and verb.of_site:
-                await audit.refused(self.link, command, _claimed_client(command, payload.data), error)
+                await audit.refused(self.link, command, _site_of(command, payload), error)
             raise
         finally:
             self.reads.notify_write(command.session, version)
@@ -182,9 +190,8 @@ class Fleet:
         )
         reply = await self.submit(restore, self.payload(target, source))
         if reply.status == 201 and target != command.session:
-            await audit.forked(
-                self.link, command, target, reply.fields.get("applied_version", reply.fields["version"])
-            )
+            version = reply.fields.get("applied_version", reply.fields["version"])
+            await audit.forked(self.link, command, target, version)
         return reply
 
     async def sessions(self, after: str, search: str, limit: int) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from gradwire import codec
 from gradwire_workers.engine.compute import Compute
 from gradwire_workers.redis import keys
 from tests.support.fleets import direct, synchronously
@@ -50,3 +51,12 @@ async def test_a_small_contribution_to_a_median_of_many_takes_no_thread(redis, n
         assert not handed_over
         await caller.call("round", name, {"action": "close"})
         assert handed_over
+
+
+@synchronously
+async def test_a_contribution_with_a_key_is_decoded_once(redis, name, monkeypatch):
+    async with direct(redis.url) as caller:
+        await caller.call("create", name, {"federation": {"quorum": 2}}, MODEL)
+        decodings = calls_of(monkeypatch, codec, "decode")
+        await caller.call("contribute", name, CONTRIBUTION, MODEL, key="k")
+        assert len(decodings) == 1

@@ -29,7 +29,6 @@ from gradwire_workers.commands.federated import (
     clock,
     contribution,
     evaluations,
-    identity,
     rounds,
     sampling,
     upkeep,
@@ -43,6 +42,8 @@ from gradwire_workers.session import kept, terms
 from gradwire_workers.session.arrays import FIELDS, Arrays, Inputs
 from gradwire_workers.session.settings import Changes, Settings
 from gradwire_workers.session.state import Session
+
+Decoded = tuple[codec.Fields, dict[str, Tensor]]
 
 _REPLY_FIELDS = ("version", "step", "round", "revision", "turn")
 _NO_SESSION = Session()
@@ -171,16 +172,22 @@ def _defaults(model: type[Model]) -> Model:
     return model.parse({})
 
 
-def read_request(command: Command, body: Tensor | None, arrays: Arrays) -> Request[Any]:
+def decode(command: Command, body: Tensor) -> Decoded:
+    most = command.limits.header_bytes
+    if codec.header_size(body) > most:
+        raise TooLarge(f"the file's header is past the limit of {most} bytes (--max-header)")
+    return codec.decode(body)
+
+
+def read_request(
+    command: Command, body: Tensor | None, arrays: Arrays, decoded: Decoded | None = None
+) -> Request[Any]:
+    """`decoded` is the body's, if the caller has that already. It stays as it is."""
     verb = VERBS[command.verb]
     fields: codec.Fields = {}
     tensors: dict[str, dict[str, Tensor]] = {}
     if body is not None:
-        if codec.header_size(body) > command.limits.header_bytes:
-            raise TooLarge(
-                f"the file's header is past the limit of {command.limits.header_bytes} bytes (--max-header)"
-            )
-        fields, flat = codec.decode(body)
+        fields, flat = decoded or decode(command, body)
         tensors = codec.by_field(flat, verb.untagged)
     for field in tensors:
         if field not in verb.tensors:
@@ -193,7 +200,7 @@ def read_request(command: Command, body: Tensor | None, arrays: Arrays) -> Reque
     if verb.fields in (Settings, requests.SetParameters):
         # What GET returned can be PUT as it is.
         fields = {name: value for name, value in fields.items() if name not in _REPLY_FIELDS}
-    fields |= command.fields
+    fields = fields | command.fields
     parsed = verb.fields.parse(fields, also_known=verb.tensors) if fields else _defaults(verb.fields)
     return Request(command, parsed, Inputs(arrays.backend, tensors, body), arrays, time.time())
 
@@ -204,11 +211,12 @@ def decide(
     body: Tensor | None,
     arrays: Arrays,
     past: tuple[Session, Arrays] | None = None,
+    decoded: Decoded | None = None,
 ) -> tuple[Request[Any], Decision]:
     """All validation and policy of a write. It changes nothing, and raises if the write is refused."""
     verb = VERBS[command.verb]
     assert verb.decide
-    request = read_request(command, body, arrays)
+    request = read_request(command, body, arrays, decoded)
     request.past = past
     before = None if verb.creates else session
     if verb.respells:
@@ -293,10 +301,3 @@ def fallback_command(command: Command, error: Error) -> Command:
     """The write to make when one that was `due` is refused, so that the session is never stuck."""
     failure = f"its result could not be applied: {error.detail}"
     return Command(command.verb, command.session, fields={"failure": failure})
-
-
-def scoped(command: Command, body: Tensor | None) -> Command:
-    """The command under the idempotency key that the session knows it by."""
-    if VERBS[command.verb].of_site and command.key and body is not None:
-        return identity.scoped(command, body)
-    return command

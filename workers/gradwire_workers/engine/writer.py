@@ -129,7 +129,8 @@ class Writer:
     async def _decide(self, old: Resident | None, call: Call, size: int) -> tuple[Request[Any], Decision]:
         session = old.session if old else None
         arrays = old.arrays if old else Arrays(self._compute.backend)
-        work = partial(decide, session, call.command, call.body, arrays, call.past)
+        decoded = call.payload.decoded if call.payload else None
+        work = partial(decide, session, call.command, call.body, arrays, call.past, decoded)
         if may_account(session, call.command):
             return await accounting.run(self._compute.backend, work)
         model_bytes = work_bytes(old.session, call.command, old.footprint) if old else 0

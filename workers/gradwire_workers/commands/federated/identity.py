@@ -1,12 +1,10 @@
 """Which site a request speaks for."""
 
-from contextlib import suppress
 from typing import Any
 
 from msgspec.structs import replace
 
 from gradwire import codec
-from gradwire.dtypes import Tensor
 from gradwire.errors import Forbidden, Invalid
 from gradwire_workers.commands import requests
 from gradwire_workers.commands.decision import Request
@@ -28,15 +26,14 @@ def required(request: Request[Any]) -> str:
     raise Invalid('client is required: any name that tells this client from the others, as in "client": "a"')
 
 
-def claimed(command: Command, body: Tensor) -> str | None:
+def claimed(fields: codec.Fields) -> str | None:
     """The client as deciding will read it, before anything else of the request has been checked."""
-    if command.client is not None or codec.header_size(body) > command.limits.header_bytes:
-        return command.client
-    with suppress(ValueError, Invalid):
-        return requests.OfSite.model_validate({"client": codec.decode(body)[0].get("client")}).client
-    return None
+    try:
+        return requests.OfSite.model_validate({"client": fields.get("client")}).client
+    except ValueError:
+        return None
 
 
-def scoped(command: Command, body: Tensor) -> Command:
+def scoped(command: Command, client: str | None) -> Command:
     """The command with its idempotency key made the client's own: two clients may both choose "round-3"."""
-    return replace(command, key=f"{claimed(command, body)}\n{command.key}")
+    return replace(command, key=f"{client}\n{command.key}")
