@@ -3,6 +3,7 @@
 import json
 from collections.abc import Collection
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import TYPE_CHECKING, Annotated, Any, Self
 
 from pydantic import AfterValidator, Field, create_model, model_validator
@@ -41,7 +42,8 @@ def _filled(model: Model, kind: str, table: dict[str, dict[str, Any]], where: st
     """The model's settings over the defaults of its kind. One that only other kinds take is refused."""
     given = model.model_dump(exclude_none=True)
     choice = given.pop(kind)
-    for name in given.keys() - table[choice].keys():
+    if foreign := given.keys() - table[choice].keys():
+        name = min(foreign)
         takers = " and ".join(other for other in table if name in table[other])
         raise Invalid(f"{where}.{name} is a setting of {takers}, and means nothing to {choice}")
     return {kind: choice, **table[choice], **given}
@@ -60,9 +62,15 @@ class _AnyAggregator(Model):
 
     def method(self) -> AggregationMethod | None:
         """None for the mean."""
-        if self.name == "mean":
-            return None
-        return METHODS[self.name].model_construct(**self.model_dump(exclude={"name"}, exclude_none=True))
+        return None if self.name == "mean" else _method_of(self)
+
+
+@lru_cache(256)
+def _method_of(aggregator: _AnyAggregator) -> AggregationMethod:
+    """It is cached, since each contribution asks for it several times."""
+    return METHODS[aggregator.name].model_construct(
+        **aggregator.model_dump(exclude={"name"}, exclude_none=True)
+    )
 
 
 def _settings_of_every_method() -> dict[str, Any]:

@@ -21,6 +21,8 @@ from gradwire_workers.session.effects.step import Assign
 from gradwire_workers.session.participants import Participant
 from gradwire_workers.session.state import Session
 
+_LARGEST_INT8 = 128  # In magnitude.
+
 
 def decide(session: Session, request: Request[requests.Contribution]) -> Decision:
     checks.require_same(session, request.fields.session_id)
@@ -87,14 +89,16 @@ def _check_tensors(session: Session, inputs: Inputs, block_size: int) -> dict[st
         raise Invalid(f"scales names {quoted(min(unused))}, which has no delta or gradient")
     if twice := inputs["buffers"].keys() & inputs["parameters"].keys():
         raise Invalid(f"{quoted(min(twice))} is in both parameters and buffers")
-    for field in terms.FIELDS:
+    given = [field for field in terms.FIELDS if inputs[field]]
+    for field in given:
         for name in inputs[field]:
             _check_tensor(session, inputs, field, name, block_size)
     norms: dict[str, float] = {}
-    for field in terms.FIELDS:
+    for field in given:
         norms |= parameters.require_finite(session, inputs, field)
-    for name, norm in parameters.require_finite(session, inputs, "scales").items():
-        norms[name] = 128 * norm
+    if inputs["scales"]:
+        for name, norm in parameters.require_finite(session, inputs, "scales").items():
+            norms[name] = _LARGEST_INT8 * norm
     return norms
 
 
@@ -113,7 +117,7 @@ def _check_tensor(session: Session, inputs: Inputs, field: str, name: str, block
         checks.require_range(field, name, tensor, np.dtype(np.int8))
         checks.fit_shape(inputs, "scales", name, (-(-tensor.size // block_size),))
         with np.errstate(over="ignore"):
-            reach = inputs["scales"][name].astype(float) * 128
+            reach = inputs["scales"][name].astype(float) * _LARGEST_INT8
         if (np.isfinite(inputs["scales"][name]) & (abs(reach) > np.finfo(info.master).max)).any():
             raise NotFinite(f"scales {quoted(name)} would make values too large for {info.master}")
     elif not is_float(tensor.dtype):

@@ -70,9 +70,11 @@ def join(
         round=replace(before, unit=unit, weight=before.weight * shrink + weight),
         participants=session.participants | {key: participant},
     )
-    held = KeepContribution(slot, damping, block_size)
-    summed = Accumulate(weight, damping, shrink, block_size)
-    decision = Decision(after, [held if federation.robust else summed], outcome=outcome)
+    decision = Decision(after, outcome=outcome)
+    if federation.robust:
+        decision.effects.append(KeepContribution(slot, damping, block_size))
+    else:
+        decision.effects.append(Accumulate(weight, damping, shrink, block_size))
     if not session.is_round_open or is_due(after, request.now):
         decision.deadline = next_look_at(after, request.now)
     return decision
