@@ -1,7 +1,7 @@
 """A request, with all that the routes need to serve it."""
 
 from functools import lru_cache
-from urllib.parse import unquote
+from urllib.parse import parse_qsl, unquote
 
 from fastapi import Request
 from starlette.types import Receive, Scope
@@ -45,10 +45,12 @@ class HttpRequest(Request):
         return _decoded(self.scope["path_params"]["name"])
 
     def query[Q: Model](self, model: type[Q]) -> Q:
-        given = self.query_params
-        if twice := [name for name in given if len(given.getlist(name)) > 1]:
-            raise Invalid(f"the query gives {quoted(twice[0])} twice")
-        return model.parse(dict(given), "query")
+        given: dict[str, str] = {}
+        for name, value in parse_qsl(self.scope["query_string"].decode("latin-1"), keep_blank_values=True):
+            if name in given:
+                raise Invalid(f"the query gives {quoted(name)} twice")
+            given[name] = value
+        return model.parse(given, "query")
 
     async def until_disconnected(self) -> None:
         """Returns when the client has hung up. Call it only once the body has been read."""
