@@ -32,6 +32,8 @@ DAMAGE = {
         client.setbit(chunk, 9000, 1 - client.getbit(chunk, 9000)) + 1
     ),
     "short chunk": lambda client, prefix, chunk: client.set(chunk, client.get(chunk)[:-4]),
+    "missing head token": lambda client, prefix, chunk: client.hdel(prefix + keys.HEAD, "head"),
+    "bad deadline": lambda client, prefix, chunk: client.hset(prefix + keys.HEAD, "deadline", "soon"),
     "missing entry": lambda client, prefix, chunk: client.rpop(prefix + keys.LOG),
     "bad entry": lambda client, prefix, chunk: client.lset(
         prefix + keys.LOG, -1, client.lindex(prefix + keys.LOG, -1)[:-1]

@@ -108,15 +108,17 @@ async def load(link: Link, name: str) -> Stored | None:
     if not head:
         return None
     try:
-        stored_format, position, trimmed = (
-            int(head[field]) for field in (b"format", b"position", b"trimmed")
-        )
+        stored_format = int(head[b"format"])
+        if stored_format > FORMAT:
+            raise Error(f"session {quoted(name)} has format {stored_format}, which needs a newer gradwire")
+        token = head[b"head"].decode()
+        position = int(head[b"position"])
+        trimmed = int(head[b"trimmed"])
+        deadline = float(head.get(b"deadline", 0))
     except (KeyError, ValueError):
         raise damaged(name, "its head cannot be read") from None
-    if stored_format > FORMAT:
-        raise Error(f"session {quoted(name)} has format {stored_format}, which needs a newer gradwire")
     stored = [head.get(b"snapshot", b""), *log] if trimmed else log
-    if len(log) != position - trimmed or stored[-1][:HEAD_LENGTH] != head[b"head"]:
+    if len(log) != position - trimmed or stored[-1][:HEAD_LENGTH] != token.encode():
         raise damaged(name, "its log does not reach its head")
     try:
         records = [*map(Record.load, stored)]
@@ -124,9 +126,7 @@ async def load(link: Link, name: str) -> Stored | None:
     except (Unreadable, msgspec.DecodeError) as error:
         raise damaged(name, error) from None
     by_age = dict(sorted(known, key=lambda item: item[1].time))
-    return Stored(
-        head[b"head"].decode(), position, bool(trimmed), records, by_age, float(head.get(b"deadline", 0))
-    )
+    return Stored(token, position, bool(trimmed), records, by_age, deadline)
 
 
 async def identify(link: Link, name: str) -> tuple[str, str]:
