@@ -1,6 +1,7 @@
 """The contract of a blob store. A new store is its file, and a row in `tests.support.stores`."""
 
 import asyncio
+import errno
 import os
 import signal
 import time
@@ -13,7 +14,7 @@ from gradwire import buffers, errors
 from gradwire_workers.engine import snapshots
 from gradwire_workers.redis import keys
 from gradwire_workers.store import journal
-from gradwire_workers.store.blobs import ledger, pairing, s3, stores
+from gradwire_workers.store.blobs import folder, ledger, pairing, s3, stores
 from gradwire_workers.store.blobs.base import Unreadable
 from gradwire_workers.store.blobs.payload import Payload
 from tests.support.fleets import DISPATCHERS, direct, streams, synchronously, until, value
@@ -267,6 +268,38 @@ async def test_a_reused_file_keeps_nothing_of_its_last_blob(redis, tmp_path):
             payload.offers = 0
             await payload.discard()
         assert inodes[0] == inodes[1]
+
+
+@synchronously
+async def test_a_foreign_file_among_the_spares_stops_no_upload(redis, tmp_path):
+    async with direct(redis.url, blobs=str(tmp_path / "blobs")) as caller:
+        (tmp_path / "blobs" / "spare" / ".nfs0001").touch()
+        await caller.create("s", SIZE)
+        assert value(await caller.step("s", SIZE)) == 1
+
+
+@synchronously
+async def test_a_file_that_fails_both_to_sync_and_to_close_fails_its_upload(tmp_path, monkeypatch):
+    """NFS reports a failed write again as the file is closed."""
+    close = os.close
+    failed = []
+
+    def failing_sync(file):
+        failed.append(file)
+        raise OSError(errno.ENOSPC, "full")
+
+    def failing_close(file):
+        close(file)
+        if file in failed:
+            failed.remove(file)
+            raise OSError(errno.ENOSPC, "full")
+
+    monkeypatch.setattr(folder, "_sync_data", failing_sync)
+    monkeypatch.setattr(os, "close", failing_close)
+    upload = folder.Folder(str(tmp_path)).upload("blob", buffers.allocate(SIZE), urgent=True)
+    upload.advance(SIZE)
+    with pytest.raises(errors.NoRoom):
+        await asyncio.wait_for(upload.finish(), 30)
 
 
 @synchronously

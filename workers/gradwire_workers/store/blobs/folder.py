@@ -119,7 +119,8 @@ class Folder(BlobStore):
         path = self.path / blob_id
         size = _padded(data.size)
         for spare in os.listdir(self._spares):
-            if abs(int(spare.partition("-")[0]) - size) <= size // 16:
+            spare_size = spare.partition("-")[0]  # NFS and file browsers leave files of their own here.
+            if spare_size.isdecimal() and abs(int(spare_size) - size) <= size // 16:
                 with suppress(FileNotFoundError):  # Another upload has claimed it.
                     os.rename(self._spares / spare, path)
                     break
@@ -254,7 +255,8 @@ class _FileUpload(Upload):
         finally:
             self._folder._urgent_uploads.discard(self.id)
         if self._file is not None:
-            os.close(self._file)
+            with suppress(OSError):  # By now the blob is synced, or else nobody will use it.
+                os.close(self._file)
         if failure:
             self._done.set_exception(failure)
         else:
