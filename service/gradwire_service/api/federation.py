@@ -4,7 +4,6 @@ from fastapi import Response
 from pydantic import Field
 
 from gradwire_service.api import schemas, submit
-from gradwire_service.http import admission
 from gradwire_service.http.request import HttpRequest
 from gradwire_service.http.routing import route
 from gradwire_workers.contract import VERBS
@@ -28,16 +27,7 @@ async def contribute(request: HttpRequest) -> Response:
     Send one of `parameters`, `deltas` and `gradients`. Once it is answered, the contribution is durable.
     Then wait for the next version with `GET parameters?after=`.
     """
-    return await upload(request, "contribute")
-
-
-async def upload(request: HttpRequest, verb: str) -> Response:
-    """Serves a site's request that may be as large as the model."""
-    size = int(request.header(b"content-length") or 0)
-    if not admission.LEAST_BYTES <= size <= request.context.config.body_bytes:
-        return await submit.run(request, verb)
-    async with admission.limiter_for(request.session_name).entered(request.peer, size):
-        return await submit.run(request, verb)
+    return await submit.upload(request, "contribute")
 
 
 @route("POST", "/v1/sessions/{name}/round", {200: schemas.Written}, body=VERBS["round"])

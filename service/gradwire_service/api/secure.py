@@ -3,8 +3,7 @@
 from fastapi import Response
 from pydantic import BaseModel, Field
 
-from gradwire_service.api import federation, schemas, submit, waiting
-from gradwire_service.http import responses
+from gradwire_service.api import schemas, submit, waiting
 from gradwire_service.http.request import HttpRequest
 from gradwire_service.http.routing import route
 from gradwire_workers.contract import VERBS, ClientName
@@ -56,8 +55,7 @@ async def get_secure_round(request: HttpRequest) -> Response:
     """
     query = request.query(Viewing)
     await waiting.past_turn(request, query)
-    command = submit.command_of(request, "secure_view", fields={"client": query.client})
-    return await responses.render(await request.fleet.submit(command), False)
+    return await submit.ask(request, "secure_view", fields={"client": query.client})
 
 
 @route("POST", f"{_SECURE}/keys", {200: Taken}, body=VERBS["secure_keys"])
@@ -82,7 +80,7 @@ async def send_masked_update(request: HttpRequest) -> Response:
     The body is safetensors, with one U64 tensor named `@masked/vector`. Its other fields are those of the
     schema `SecureUpdate`.
     """
-    return await federation.upload(request, "secure_update")
+    return await submit.upload(request, "secure_update")
 
 
 @route("POST", f"{_SECURE}/unmask", {200: Taken}, body=VERBS["secure_unmask"])

@@ -91,9 +91,7 @@ async def get_session(request: HttpRequest) -> Response:
     query = request.query(Describing)
     await waiting.past_turn(request, query)
     fields = query.model_dump(include={"client", "until_version"}, exclude_none=True)
-    return await responses.render(
-        await request.fleet.submit(submit.command_of(request, "status", fields=fields)), False
-    )
+    return await submit.ask(request, "status", fields=fields)
 
 
 @route("PATCH", _SESSION, {200: schemas.Status}, body=VERBS["configure"], query=OfSession)
@@ -108,8 +106,7 @@ async def configure_session(request: HttpRequest) -> Response:
 @route("DELETE", _SESSION, {204: None}, query=Deleting)
 async def delete_session(request: HttpRequest) -> Response:
     """Delete a session, ending its waits and tokens"""
-    command = submit.command_of(request, "delete", session_id=request.query(Deleting).id)
-    return await responses.render(await request.fleet.submit(command), False)
+    return await submit.ask(request, "delete", session_id=request.query(Deleting).id)
 
 
 @route("GET", f"{_SESSION}/history", {200: schemas.History}, query=Paging)
@@ -129,10 +126,7 @@ async def report_metrics(request: HttpRequest) -> Response:
 @route("GET", f"{_SESSION}/checkpoint", {200: codec.MEDIA_TYPE}, query=Exporting)
 async def get_checkpoint(request: HttpRequest) -> Response:
     """Export the session as one safetensors file"""
-    command = submit.command_of(request, "checkpoint", **dict(request.query(Exporting)))
-    async with request.context.exports:
-        reply = await request.fleet.export(command)
-    return await responses.render(reply, True)
+    return await submit.export(request, "checkpoint", **dict(request.query(Exporting)))
 
 
 @route("PUT", f"{_SESSION}/checkpoint", _CREATED, body=VERBS["restore"], query=Creating)
@@ -148,9 +142,7 @@ async def get_backup(request: HttpRequest) -> Response:
     With its history, evaluations, events, tokens, idempotency keys, kept versions and open round.
     """
     fields = {**request.query(BackingUp).model_dump(), "most_bytes": request.context.config.body_bytes}
-    async with request.context.exports:
-        reply = await request.fleet.export(submit.command_of(request, "backup", fields=fields))
-    return await responses.render(reply, True)
+    return await submit.export(request, "backup", fields=fields)
 
 
 @route("PUT", f"{_SESSION}/backup", _CREATED, body=VERBS["restore_backup"], query=Creating)
@@ -178,7 +170,7 @@ async def fork_session(request: HttpRequest) -> Response:
 
     Any settings given are changed in the new one. A tensor whose rule changes starts with fresh state.
     """
-    command = submit.command_of(request, "checkpoint", **dict(request.query(Forking)))
+    command = submit.command_of(request, "restore", **dict(request.query(Forking)))
     body = await bodies.receive(request, ())
     async with request.context.exports:
-        return await responses.render(await request.fleet.fork(command, body.data), False)
+        return responses.render(await request.fleet.fork(command, body.data))

@@ -74,9 +74,8 @@ async def report_evaluation(request: HttpRequest) -> Response:
 @route("GET", f"{_SESSION}/evaluations", {200: Evaluations}, query=OfVersions)
 async def get_evaluations(request: HttpRequest) -> Response:
     """Read each site's evaluations and training metrics, by version"""
-    return responses.json(
-        await request.fleet.evaluations(request.session_name, request.query(OfVersions).after)
-    )
+    query = request.query(OfVersions)
+    return responses.json(await request.fleet.evaluations(request.session_name, query.after))
 
 
 @route("GET", f"{_SESSION}/events", {200: Events}, query=OfEvents)

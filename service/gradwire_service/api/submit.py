@@ -7,13 +7,13 @@ from msgspec.structs import replace
 
 from gradwire.dtypes import Tensor
 from gradwire.errors import Invalid
-from gradwire_service.http import access, bodies, responses
+from gradwire_service.http import access, admission, bodies, responses
 from gradwire_service.http.request import HttpRequest
 from gradwire_service.http.routing import NoQuery
 from gradwire_workers.contract import VERBS, Command, Payload
 
 _LONGEST_KEY = 255
-_STATES = 8
+_HEADERS_A_CHECKPOINT = 8
 
 
 def idempotency_of(request: HttpRequest) -> tuple[str, int]:
@@ -38,9 +38,10 @@ def command_of(request: HttpRequest, verb: str, **options: Any) -> Command:
         limits=request.context.config.tensor_limits,
         **options,
     )
-    if verb in ("restore", "restore_backup", "load", "checkpoint"):
+    if "state" in VERBS[verb].tensors:
         # A checkpoint lists each tensor's state too, and must go back in if the tensors themselves did.
-        command.limits = replace(command.limits, header_bytes=_STATES * command.limits.header_bytes)
+        header_bytes = _HEADERS_A_CHECKPOINT * command.limits.header_bytes
+        command.limits = replace(command.limits, header_bytes=header_bytes)
     if participant := request.participant:
         command.client = participant.client
         command.weight = participant.weight
@@ -68,7 +69,29 @@ async def run(request: HttpRequest, verb: str, **options: Any) -> Response:
         raise
     command.from_json = not body.binary
     reply = await fleet.submit(command, staged[0])
-    response = await responses.render(reply, responses.wants_binary(request, body.binary), body.flat)
+    response = responses.render(reply, responses.wants_binary(request, body.binary), body.flat)
     if command.minimal:
         response.raw_headers.append((b"preference-applied", b"return=minimal"))
     return response
+
+
+async def upload(request: HttpRequest, verb: str) -> Response:
+    """Serves a site's request that may be as large as the model."""
+    size = int(request.header(b"content-length") or 0)
+    if not admission.LEAST_BYTES <= size <= request.context.config.body_bytes:
+        return await run(request, verb)
+    async with admission.limiter_for(request.session_name).entered(request.peer, size):
+        return await run(request, verb)
+
+
+async def ask(request: HttpRequest, verb: str, **options: Any) -> Response:
+    """Serves a request that has no body, and whose reply has no tensors."""
+    return responses.render(await request.fleet.submit(command_of(request, verb, **options)))
+
+
+async def export(request: HttpRequest, verb: str, **options: Any) -> Response:
+    """Serves a request for a checkpoint or a backup."""
+    command = command_of(request, verb, **options)
+    async with request.context.exports:
+        reply = await request.fleet.export(command)
+    return responses.render(reply, binary=True)

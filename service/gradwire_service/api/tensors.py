@@ -65,7 +65,7 @@ async def get_parameters(request: HttpRequest) -> Response:
         reply = await reads.current(name, query.dtype, query.averaged)
     if reply is None:
         return Response(status_code=204)
-    return await responses.render(reply, responses.wants_binary(request, False))
+    return responses.render(reply, responses.wants_binary(request, False))
 
 
 async def _read_past(request: HttpRequest, query: Waiting) -> Reply:

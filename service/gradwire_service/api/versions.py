@@ -26,7 +26,7 @@ def _label(request: HttpRequest) -> str:
 @route("GET", _VERSIONS, {200: schemas.Versions})
 async def list_versions(request: HttpRequest) -> Response:
     """List the kept versions and the labels"""
-    return await responses.render(await request.fleet.submit(submit.command_of(request, "versions")), False)
+    return await submit.ask(request, "versions")
 
 
 @route("PUT", _VERSIONS + "/{label}", {200: schemas.Label}, body=VERBS["keep"])
@@ -42,14 +42,13 @@ async def keep_version(request: HttpRequest) -> Response:
 async def get_label(request: HttpRequest) -> Response:
     """Read a label, with its `extra` and `tensors`"""
     reply = await request.fleet.submit(submit.command_of(request, "label", label=_label(request)))
-    return await responses.render(reply, responses.wants_binary(request, False))
+    return responses.render(reply, responses.wants_binary(request, False))
 
 
 @route("DELETE", _VERSIONS + "/{label}", {204: None})
 async def delete_label(request: HttpRequest) -> Response:
     """Delete a label. Its version goes too, unless something else keeps it"""
-    reply = await request.fleet.submit(submit.command_of(request, "let_go", label=_label(request)))
-    return await responses.render(reply, False)
+    return await submit.ask(request, "let_go", label=_label(request))
 
 
 @route("POST", "/v1/sessions/{name}/rewind", {200: schemas.Rewound}, body=VERBS["rewind"])

@@ -137,7 +137,7 @@ def wants_binary(request: HttpRequest, otherwise: bool) -> bool:
     return choice
 
 
-async def render(reply: Reply, binary: bool, flat: Collection[str] = ()) -> Response:
+def render(reply: Reply, binary: bool = False, flat: Collection[str] = ()) -> Response:
     """A reply with no tensors is always JSON."""
     if reply.status == 204:
         return Response(status_code=204)
