@@ -144,20 +144,24 @@ def _record(scope: Scope, status: int, seconds: float) -> None:
 
 async def _refuse(request: Request, raised: Exception) -> Response:
     """Every failure leaves as a problem. The server logs an unforeseen one, whose text may not be shown."""
-    path = request.scope["path"]
     if isinstance(raised, Error):
         return responses.problem(raised)
     if isinstance(raised, MemoryError):
         return responses.problem(NoRoom("the server has no memory for this request"))
-    if not isinstance(raised, HTTPException):
-        return responses.problem(Error("the server failed on this request; its log has the cause"))
-    if raised.status_code != 405:
-        hint = (
-            "; a slash in a session's name goes as %2F, or as in /v1/sessions/-?name=a%2Fb"
-            if path.startswith("/v1/sessions/")
-            else ""
-        )
-        return responses.problem(NotFound(f"there is no route {quoted(path)}; see /docs{hint}"))
+    if isinstance(raised, HTTPException):
+        return _wrong_method(request) if raised.status_code == 405 else _no_route(request.scope["path"])
+    return responses.problem(Error("the server failed on this request; its log has the cause"))
+
+
+def _no_route(path: str) -> Response:
+    detail = f"there is no route {quoted(path)}; see /docs"
+    if path.startswith("/v1/sessions/"):
+        detail += "; a slash in a session's name goes as %2F, or as in /v1/sessions/-?name=a%2Fb"
+    return responses.problem(NotFound(detail))
+
+
+def _wrong_method(request: Request) -> Response:
+    path = request.scope["path"]
     methods: set[str] = set()
     for route in request.app.routes:
         if isinstance(route, _BareRoute) and route.path_regex.match(path):

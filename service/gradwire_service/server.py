@@ -67,7 +67,6 @@ async def serve(config: Config, options: Options, data_folder: Path | None) -> N
                 timeout_graceful_shutdown=_DRAIN_S,
             )
         )
-
         server.config.load()
         server.config.ssl = tls
 
@@ -81,7 +80,8 @@ async def serve(config: Config, options: Options, data_folder: Path | None) -> N
         garbage.take_over()
         listener.listen(4096)
         host, port = listener.getsockname()[:2]
-        url = f"http{'s' if tls else ''}://{f'[{host}]' if ':' in host else host}:{port}"
+        scheme = "https" if tls else "http"
+        url = f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
         if not tls and not ipaddress.ip_address(host).is_loopback:
             lines.append(
                 "tls         off: keys and tensors travel in the clear without --tls-cert or a proxy"

@@ -34,7 +34,7 @@ class Body:
     flat: Collection[str] = ()
 
 
-def is_binary(request: HttpRequest) -> bool:
+def _is_binary(request: HttpRequest) -> bool:
     kind = request.header(b"content-type").partition(";")[0].strip().lower()
     if request.header(b"content-encoding") not in ("", "identity"):
         raise UnsupportedMediaType("compressed bodies are not read; send it without Content-Encoding")
@@ -48,13 +48,12 @@ def is_binary(request: HttpRequest) -> bool:
 
 async def receive(request: HttpRequest, tensor_fields: Collection[str], stage: Stage | None = None) -> Body:
     """`stage` is called with the final buffer, as early as it exists, so that staging overlaps the upload."""
-    binary = is_binary(request)
+    binary = _is_binary(request)
     declared = request.header(b"content-length")
     if declared:
-        _require_within(request, int(declared), binary, tensor_fields)
-        if int(declared) > SMALL_BYTES:
-            await request.hold.take(int(declared) * (1 if binary else 2))
-        data = buffers.allocate(int(declared))
+        size = int(declared)
+        await _make_room(request, size, binary, tensor_fields)
+        data = buffers.allocate(size)
         report = stage(data).advance if stage and binary else lambda _: None
         await request.peer.read_into(request.receive, data.data, report)
     else:
@@ -95,9 +94,7 @@ async def _gather(request: HttpRequest, binary: bool, tensor_fields: Collection[
     while more:
         piece, more = await next_piece(request.receive)
         size += len(piece)
-        _require_within(request, size, binary, tensor_fields)
-        if size > SMALL_BYTES:
-            await request.hold.take(size if binary else 2 * size)
+        await _make_room(request, size, binary, tensor_fields)
         if len(pieces[-1]) > SMALL_BYTES:
             pieces.append(bytearray())
         pieces[-1] += piece
@@ -111,7 +108,8 @@ async def _gather(request: HttpRequest, binary: bool, tensor_fields: Collection[
     return data
 
 
-def _require_within(request: HttpRequest, size: int, binary: bool, tensor_fields: Collection[str]) -> None:
+async def _make_room(request: HttpRequest, size: int, binary: bool, tensor_fields: Collection[str]) -> None:
+    """Refuses a body of this size, or takes its share of the memory budget."""
     config = request.context.config
     if not tensor_fields:
         limit = config.limits.fields_bytes
@@ -124,8 +122,11 @@ def _require_within(request: HttpRequest, size: int, binary: bool, tensor_fields
         flag = f"--max-json; larger ones go as {codec.MEDIA_TYPE}"
     if size > limit:
         raise _too_large(f"the body has {size} bytes or more", limit, flag)
-    if size > SMALL_BYTES and size > config.in_flight_bytes:
+    if size <= SMALL_BYTES:
+        return
+    if size > config.in_flight_bytes:
         raise _too_large(f"the body has {size} bytes or more", config.in_flight_bytes, "--max-in-flight")
+    await request.hold.take(size if binary else 2 * size)
 
 
 def _too_large(what: str, limit: int, flag: str) -> TooLarge:

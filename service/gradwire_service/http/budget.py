@@ -76,7 +76,7 @@ class Hold:
         budget = self._budget
         change = amount - self.amount
         self.amount = amount
-        budget.used = budget.used + change
+        budget.used += change
         if self.owner is not None:
             _add(budget.by_owner, self.owner, change)
         if change < 0:
@@ -116,7 +116,7 @@ class Hold:
     def release(self) -> None:
         budget = self._budget
         if self._shared:
-            (thing, amount) = self._shared
+            thing, amount = self._shared
             self._shared = None
             if not _add(budget.readers, id(thing), -1):
                 budget.used -= amount
@@ -125,7 +125,8 @@ class Hold:
 
 
 def _add(counts: Counter[Any], key: Hashable, change: int) -> int:
-    counts[key] = total = counts[key] + change
+    counts[key] += change
+    total = counts[key]
     if not total:
         del counts[key]
     return total

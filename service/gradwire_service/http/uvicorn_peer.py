@@ -292,9 +292,11 @@ def _long_head() -> TooLarge:
 
 def _raw_error_response(error: Error) -> bytes:
     body = orjson.dumps(error.to_problem())
-    again = b"retry-after: 1\r\n" if isinstance(error, Overloaded) else b""
-    headers = b"content-type: %s\r\ncontent-length: %d\r\nconnection: close\r\n" % (
-        PROBLEM.encode(),
-        len(body),
-    )
-    return b"%s%s%s\r\n%s" % (STATUS_LINE[error.status], headers, again, body)
+    headers = [
+        b"content-type: %s" % PROBLEM.encode(),
+        b"content-length: %d" % len(body),
+        b"connection: close",
+    ]
+    if isinstance(error, Overloaded):
+        headers.append(b"retry-after: 1")
+    return STATUS_LINE[error.status] + b"\r\n".join([*headers, b"", body])

@@ -7,7 +7,7 @@ build a Python float for every number, and keep the last of two equal names with
 import codecs
 import math
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,6 +21,9 @@ from gradwire_service.json import tensors
 from gradwire_service.limits import Limits
 from gradwire_workers.runtime.schema import Model, quoted
 
+_ReadTensor = Callable[[str, memoryview, int], tuple[Tensor, int]]
+
+_MAY_BE_INFINITE = ("parameters", "buffers", "tensors")
 _DEEPEST_FIELD = 32
 _SPACE = rb"[ \t\r\n]*+"
 _STRING = rb'"(?:[^"\\]++|\\.)*+"'
@@ -38,9 +41,6 @@ class Document:
     fields: codec.Fields = field(default_factory=dict)
     tensors: dict[str, Tensor] = field(default_factory=dict)  # named as in a binary body
     flat: set[str] = field(default_factory=set)  # those given as {"shape", "data"}, as the reply must be
-
-
-_MAY_BE_INFINITE = ("parameters", "buffers", "tensors")
 
 
 class _Flat(Model):
@@ -148,26 +148,26 @@ class _Reader:
             if self._take(_nothing):
                 return
             raise Invalid(f'{quoted(name)} must be an object of names and tensors, as in {{"w": [1, 2]}}')
+        read_tensor = tensors.read_with_infinities if name in _MAY_BE_INFINITE else tensors.read
         for tensor in self._members(name):
             where = f"{name} {quoted(tensor)}"
-            self._read = tensors.read_with_infinities if name in _MAY_BE_INFINITE else tensors.read
             if self._text[self._at] == ord("{"):
                 document.flat.add(tensor)
-                document.tensors[codec.tagged(name, tensor)] = self._with_shape(where)
+                document.tensors[codec.tagged(name, tensor)] = self._with_shape(where, read_tensor)
             else:
-                document.tensors[codec.tagged(name, tensor)] = self._nested(where)
+                document.tensors[codec.tagged(name, tensor)] = self._nested(where, read_tensor)
 
-    def _nested(self, where: str) -> Tensor:
-        tensor, self._at = self._read(where, self._text, self._at)
+    def _nested(self, where: str, read_tensor: _ReadTensor) -> Tensor:
+        tensor, self._at = read_tensor(where, self._text, self._at)
         return tensor
 
-    def _with_shape(self, where: str) -> Tensor:
+    def _with_shape(self, where: str, read_tensor: _ReadTensor) -> Tensor:
         data = None
         others = {}
         room = self._room
         for name in self._members(where):
             if name == "data" and self._text[self._at] != ord("{"):
-                data = self._nested(where)
+                data = self._nested(where, read_tensor)
             elif name in ("0", "data"):
                 raise tensors.holds_object(where)
             else:
@@ -201,10 +201,10 @@ def _cast(where: str, data: Tensor, name: str | None) -> Tensor:
     if name is None:
         return data
     dtype = BY_NAME[name] if name in BY_NAME else BY_CODE.get(name)
-    if dtype is not None and CODES[dtype] in OPAQUE:
-        raise Invalid(f"{where}: a tensor of {name} goes as safetensors, and not as JSON")
     if dtype is None:
         raise Invalid(f"{where} has dtype {quoted(name)}; use one of {', '.join(BY_NAME)}")
+    if CODES[dtype] in OPAQUE:
+        raise Invalid(f"{where}: a tensor of {name} goes as safetensors, and not as JSON")
     with np.errstate(all="ignore"):
         cast = data.astype(dtype)
         fits = np.isfinite(cast) | (cast == data) if is_float(dtype) else (cast == data) & (abs(data) < 2**53)

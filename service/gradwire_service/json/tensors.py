@@ -70,7 +70,7 @@ def read(where: str, text: memoryview, start: int) -> tuple[Tensor, int]:
             raise Unreadable(f"the brackets of {where} do not pair up, at byte {at + len(piece)} of the JSON")
         values += _numbers(where, b"[" * depth + piece + b"]" * after, rank, at - depth)
         skeleton += marks if last else marks + b","
-        at = at + len(piece) + (not last)
+        at += len(piece) if last else len(piece) + 1
         depth = after
         window = min(8 * window, _PIECE_BYTES)
         if len(piece) > _PIECE_BYTES // 2:

@@ -42,9 +42,10 @@ def _nested(tensor: Tensor) -> Iterator[bytes | memoryview]:
     rows = _PIECE_ELEMENTS // tensor[0].size
     for start in range(0, len(tensor), rows or 1):
         yield b"," if start else b"["
-        yield from (
-            [memoryview(_whole(tensor[start : start + rows]))[1:-1]] if rows else _nested(tensor[start])
-        )
+        if rows:
+            yield memoryview(_whole(tensor[start : start + rows]))[1:-1]  # Without its own brackets.
+        else:
+            yield from _nested(tensor[start])
     yield b"]"
 
 

@@ -186,9 +186,8 @@ async def _claim(folder: Path, stack: AsyncExitStack) -> int:
     """Locks the folder: two servers on one append-only file would lose acknowledged writes."""
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        ours, redis = (
-            stack.enter_context((folder / name).open("a")) for name in ("serve.lock", "redis.lock")
-        )
+        ours = stack.enter_context((folder / "serve.lock").open("a"))
+        redis = stack.enter_context((folder / "redis.lock").open("a"))
     except OSError as error:
         raise Invalid(f"cannot use {folder} for data: {error.strerror}") from None
     if not _try_lock(ours.fileno()):

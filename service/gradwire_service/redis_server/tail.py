@@ -17,17 +17,16 @@ _LONGEST_LENGTH_BYTES = 21
 def last_file(files: Path) -> Path | None:
     """The file that Redis was appending to, by its manifest."""
     manifest = files / "appendonly.aof.manifest"
-    names = (
-        re.findall(r"^file (\S+) .*type i", manifest.read_text(errors="replace"), re.M)
-        if manifest.exists()
-        else []
-    )
+    if not manifest.exists():
+        return None
+    names = re.findall(r"^file (\S+) .*type i", manifest.read_text(errors="replace"), re.M)
     return files / names[-1] if names and (files / names[-1]).exists() else None
 
 
 def cut_zeros(path: Path) -> int:
     """Cuts off the zeros that a file system leaves where a write did not land. Returns their number."""
-    size = end = path.stat().st_size
+    size = path.stat().st_size
+    end = size
     with path.open("rb") as file:
         while end:
             start = max(0, end - _BLOCK_BYTES)
