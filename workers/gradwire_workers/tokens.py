@@ -39,13 +39,13 @@ async def issue(
     now = time.time()
     name = base64.urlsafe_b64encode(session.encode()).decode().rstrip("=")
     token = f"{PREFIX}{name}.{secrets.token_hex(24)}"
-    token_id = (
-        _digest(repr((session, client, expires_in_s, weight, key)))[:16] if key else secrets.token_hex(8)
-    )
-    grant = store.Grant(token_id, client, now, None if expires_in_s is None else now + expires_in_s, weight)
+    request = repr((session, client, expires_in_s, weight, key))
+    token_id = _digest(request)[:16] if key else secrets.token_hex(8)
+    expires = None if expires_in_s is None else now + expires_in_s
+    grant = store.Grant(token_id, client, now, expires, weight)
     outcome = await store.add(fleet.link, session, _digest(token), grant, MOST)
     if outcome == "full":
-        await _live(fleet, session)
+        await _live(fleet, session)  # This frees the places of the expired ones.
         outcome = await store.add(fleet.link, session, _digest(token), grant, MOST)
     if outcome == "missing":
         raise verbs.missing(session)

@@ -34,7 +34,6 @@ async def forked(link: Link, command: Command, name: str, version: int) -> None:
 
 async def _add(link: Link, command: Command, event: dict[str, Any]) -> None:
     request = f"{command.key}\n{command.sequence}" if command.key else secrets.token_hex()
+    cause = xxhash.xxh3_64_hexdigest(request.encode())
     with suppress(NoRoom):  # An export is a way out of a full disk.
-        await events.add(
-            link, command.session, event, xxhash.xxh3_64_hexdigest(request.encode()), command.session_id
-        )
+        await events.add(link, command.session, event, cause, command.session_id)

@@ -61,7 +61,8 @@ class Inbox:
                 answer = _refusal(order, Error("the worker failed on this request; its log has the cause"))
             if body is not None and body.size > _MAILED_BYTES:
                 answer.large_body_bytes = body.size
-                large_reply = self._running[order.attempt] = LargeReply(body)
+                large_reply = LargeReply(body)
+                self._running[order.attempt] = large_reply
                 await large_reply.send(self._link, order.sender, answer)
             else:
                 answer.body = None if body is None else body.tobytes()
@@ -75,9 +76,8 @@ class Inbox:
         payload = None
         try:
             if order.blob:
-                payload = Payload(
-                    self._blobs, name, await self._blobs.load(name, order.blob), stored_as=order.blob
-                )
+                data = await self._blobs.load(name, order.blob)
+                payload = Payload(self._blobs, name, data, stored_as=order.blob)
         except Unreadable:
             raise Unstaged from None
         except MemoryError:

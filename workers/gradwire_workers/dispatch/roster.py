@@ -61,10 +61,7 @@ class Roster:
 
     async def beat(self, is_last: bool = False) -> None:
         """A worker's last beat is an empty one, so that nobody mistakes its going for a lost heartbeat."""
-        said = self.engine and {**self.engine.describe(), "draining": self.draining}
-        if said and plugin_catalog():
-            said["rules"] = plugin_catalog()
-        own = msgspec.msgpack.encode(said) if said or is_last else b""
+        own = msgspec.msgpack.encode(self._figures()) if self.engine or is_last else b""
         (live,) = await self._link.send(keys.FLEET, _BEAT(keys.FLEET, self._id, own))
         now = time.monotonic()
         heard: dict[str, Any] = {}
@@ -89,6 +86,14 @@ class Roster:
         self.alone = self.workers.keys() == {self._id}
         self._heard_at = now
         self._placed.clear()
+
+    def _figures(self) -> dict[str, Any] | None:
+        if self.engine is None:
+            return None
+        figures = {**self.engine.describe(), "draining": self.draining}
+        if rules := plugin_catalog():
+            figures["rules"] = rules
+        return figures
 
     async def choices(self, needed_bytes: int) -> list[str]:
         """As `fit`, but never empty. It waits a moment, since a new Redis master knows no worker at first."""

@@ -106,7 +106,8 @@ class Router:
             owner, session_id = await self._route(order, await self._roster.choices(needed_bytes))
             if ticket and command.session_id is None and not verbs.VERBS[command.verb].creates:
                 # However long it is delayed, a write is for the session that had the name when it came.
-                command = order.command = msgspec.structs.replace(command, session_id=session_id)
+                command = msgspec.structs.replace(command, session_id=session_id)
+                order.command = command
             try:
                 engine = self._roster.engine
                 if engine and owner == self._id:
@@ -116,7 +117,7 @@ class Router:
             except Withdrawn:
                 await asyncio.sleep(min(0.01 * attempts, RESEND_S))
             except large_replies.ReplyLost:
-                lost_replies = lost_replies + 1
+                lost_replies += 1
                 if lost_replies == _MOST_LOST_REPLIES:
                     raise
             except Unstaged:
@@ -151,7 +152,8 @@ class Router:
         return owner.decode(), session_id.decode()
 
     async def _remotely(self, owner: str, order: Order, payload: Payload | None, give_up: float) -> Reply:
-        waiting = self._waiting[order.attempt] = asyncio.get_running_loop().create_future()
+        waiting: asyncio.Future[Answer] = asyncio.get_running_loop().create_future()
+        self._waiting[order.attempt] = waiting
         answer = None
         sent = 0
         try:

@@ -27,7 +27,8 @@ async def connect(url: str, durability: Durability, replicas: int | None = None)
     """`replicas` is how many must confirm each write: by default, all that the poorest master has now."""
     link = Link(Address.parse(url))
     try:
-        await _choose_replicas(link, durability, replicas, await _check_masters(link, durability))
+        attached = await _check_masters(link, durability)
+        await _choose_replicas(link, durability, replicas, attached)
     except BaseException:
         await link.close()
         raise

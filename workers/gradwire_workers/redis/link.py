@@ -53,10 +53,7 @@ class Link:
         return await self._retry(prefix, lambda node: node.execute(calls, _PATIENCE_S))
 
     @contextlib.asynccontextmanager
-    async def subscription(
-        self,
-        prefix: str,
-    ) -> AsyncIterator[Subscription]:
+    async def subscription(self, prefix: str) -> AsyncIterator[Subscription]:
         """A channel under `prefix`, for the caller alone. Nothing is retried."""
         try:
             async with (await self._master(prefix)).subscription(prefix + keys.LARGE_REPLY) as subscription:
@@ -196,9 +193,8 @@ class Link:
         if b"cluster_enabled:1" not in await source.ask("INFO", "cluster", timeout_s=_DISCOVERY_S):
             return [(0, source)]
         self.clustered = True
-        ranges = sorted(
-            await source.ask("CLUSTER", "SLOTS", timeout_s=_DISCOVERY_S), key=lambda item: item[0]
-        )
+        slots = await source.ask("CLUSTER", "SLOTS", timeout_s=_DISCOVERY_S)
+        ranges = sorted(slots, key=lambda item: item[0])
         if not ranges:
             raise errors.ConnectionError("the Cluster has no slots assigned")
         default = self.address.seeds[0][0]

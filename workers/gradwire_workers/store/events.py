@@ -7,6 +7,7 @@ import msgspec
 from gradwire.errors import Damaged
 from gradwire_workers.redis import keys
 from gradwire_workers.redis.link import Link
+from gradwire_workers.redis.replies import pairs
 from gradwire_workers.redis.script import Script
 from gradwire_workers.runtime.schema import quoted
 
@@ -72,9 +73,7 @@ async def page(
     )
     if not exists:
         return None
-    rows = sorted(
-        (int(float(at)), text) for flat in trails for text, at in zip(flat[::2], flat[1::2], strict=True)
-    )
+    rows = sorted((int(float(at)), text) for flat in trails for text, at in pairs(flat))
     events = []
     for at, text in rows[:limit]:
         try:

@@ -12,6 +12,7 @@ from gradwire_workers.commands.messages import Command
 from gradwire_workers.federation.scores import Scores
 from gradwire_workers.redis import keys
 from gradwire_workers.redis.link import Link
+from gradwire_workers.redis.replies import pairs
 from gradwire_workers.redis.script import Call
 from gradwire_workers.runtime.schema import quoted
 from gradwire_workers.session.entry import Entry
@@ -102,7 +103,7 @@ async def load(link: Link, name: str) -> Stored | None:
         (b"HGETALL", receipts_key),
         (b"HMGET", head_key, b"head", b"trimmed"),
     )
-    head = dict(zip(flat[::2], flat[1::2], strict=True))
+    head = dict(pairs(flat))
     if [head.get(b"head"), head.get(b"trimmed")] != again:
         raise HeadMoved
     if not head:
@@ -122,7 +123,7 @@ async def load(link: Link, name: str) -> Stored | None:
         raise damaged(name, "its log does not reach its head")
     try:
         records = [*map(Record.load, stored)]
-        known = [*zip(map(bytes.decode, receipts[::2]), map(decode_receipt, receipts[1::2]), strict=True)]
+        known = [(key.decode(), decode_receipt(packed)) for key, packed in pairs(receipts)]
     except (Unreadable, msgspec.DecodeError) as error:
         raise damaged(name, error) from None
     by_age = dict(sorted(known, key=lambda item: item[1].time))

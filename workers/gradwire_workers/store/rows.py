@@ -4,6 +4,7 @@ import msgspec
 
 from gradwire_workers.redis import keys
 from gradwire_workers.redis.link import Link
+from gradwire_workers.redis.replies import pairs
 from gradwire_workers.store import events, scores
 
 
@@ -37,7 +38,7 @@ async def read(link: Link, name: str) -> Rows:
         (b"ZRANGE", prefix + keys.REVOKED, 0, -1, b"WITHSCORES"),
         *((b"ZRANGE", prefix + keys.EVENTS + trail, 0, -1, b"WITHSCORES") for trail in events.MOST),
     )
-    found = Rows(_pairs(receipts), _scored(history), _pairs(tokens), _scored(revoked))
+    found = Rows(pairs(receipts), _scored(history), pairs(tokens), _scored(revoked))
     found.events = dict(zip(events.MOST, map(_scored, trails), strict=True))
     for kind in scores.KINDS:
         (rows,) = await link.transfer(prefix, (b"ZRANGE", prefix + keys.SCORES + kind, 0, -1))
@@ -45,9 +46,5 @@ async def read(link: Link, name: str) -> Rows:
     return found
 
 
-def _pairs(flat: list[bytes]) -> list[tuple[bytes, bytes]]:
-    return list(zip(flat[::2], flat[1::2], strict=True))
-
-
 def _scored(flat: list[bytes]) -> list[tuple[bytes, bytes]]:
-    return [(score, member) for member, score in _pairs(flat)]
+    return [(score, member) for member, score in pairs(flat)]

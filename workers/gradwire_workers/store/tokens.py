@@ -6,8 +6,10 @@ import msgspec
 
 from gradwire_workers.redis import keys
 from gradwire_workers.redis.link import Link
+from gradwire_workers.redis.replies import pairs
 from gradwire_workers.redis.script import Script
 from gradwire_workers.store import events
+from gradwire_workers.store.journal import RECEIPT_S
 
 # ARGV: digest, grant, the most grants that a session may hold, and the event's trail and text.
 _ADD = Script(
@@ -35,7 +37,7 @@ _REVOKE = Script(
       end
     end
     redis.call('ZREMRANGEBYRANK', REVOKED, 0, -{_REVOCATIONS_KEPT + 1})
-    redis.call('SET', DELETED .. ARGV[1], 1, 'EX', 900)
+    redis.call('SET', DELETED .. ARGV[1], 1, 'EX', {RECEIPT_S})
     return 1""",
     when_full=True,
 )
@@ -89,7 +91,7 @@ async def every(link: Link, session: str) -> dict[bytes, Grant] | None:
     exists, flat = await link.send(
         prefix, (b"EXISTS", prefix + keys.HEAD), (b"HGETALL", prefix + keys.TOKENS)
     )
-    return dict(zip(flat[::2], map(_read, flat[1::2]), strict=True)) if exists else None
+    return {digest: _read(grant) for digest, grant in pairs(flat)} if exists else None
 
 
 async def remove(link: Link, session: str, digests: list[bytes]) -> None:

@@ -73,8 +73,14 @@ def of_sums(session: Session, arrays: Arrays, sums: Mapping[str, Array], now: fl
     decision = step(session, derived, list(session.participants.values()), now)
     if private and private.adaptive_clip:
         used = budget.clip_norm_of(session, private)
-        counts = session.round.unclipped, len(session.participants), _divisor(session)
-        adapted = privacy.next_clip_norm(private.adaptive_clip, budget.noise_of(session), used, *counts)
+        adapted = privacy.next_clip_norm(
+            private.adaptive_clip,
+            budget.noise_of(session),
+            used,
+            unclipped=session.round.unclipped,
+            came=len(session.participants),
+            clients=_divisor(session),
+        )
         decision.session = replace(decision.session, adapted_clip_norm=adapted)
         decision.note(clip_norm=used)
     return decision

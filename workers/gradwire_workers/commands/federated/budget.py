@@ -110,12 +110,11 @@ def reckoned(before: Session, after: Session) -> Session:
     if private is None or private.max_epsilon is None:
         return _checked(replace(after, found_noise=None, is_budget_spent=False))
     is_new = old is None or _plan_of(before) != _plan_of(after)
+    brings_noise = old is None and private.rounds and after.found_noise  # As a checkpoint does.
     try:
-        if is_new and not (
-            old is None and private.rounds and after.found_noise
-        ):  # A checkpoint brings its own.
+        if is_new and not brings_noise:
             after = replace(after, found_noise=_find_noise(after, private))
-        after = replace(after, is_budget_spent=_would_pass(after, private))
+        after = replace(after, is_budget_spent=_would_overspend(after, private))
     except ImportError:
         if is_new:
             raise Invalid(f"privacy.max_epsilon needs the accountant; {_INSTALL}") from None
@@ -156,7 +155,7 @@ def _find_noise(session: Session, private: Privacy) -> float | None:
     )
 
 
-def _would_pass(session: Session, private: Privacy) -> bool:
+def _would_overspend(session: Session, private: Privacy) -> bool:
     assert private.max_epsilon
     if private.rounds and sum(session.spent.values()) >= private.rounds:
         return True

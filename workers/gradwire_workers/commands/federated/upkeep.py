@@ -44,9 +44,8 @@ def _undoes_secure_round(before: Session, after: Session) -> bool:
     if new is None or after.version != before.version or after.tensors != before.tensors:
         return True
     ignored = {"config": None, "deadline_s": None}
-    return old.model_copy(update=ignored) != new.model_copy(update=ignored) or (
-        cohort_of(before) != cohort_of(after)
-    )
+    has_other_settings = old.model_copy(update=ignored) != new.model_copy(update=ignored)
+    return has_other_settings or cohort_of(before) != cohort_of(after)
 
 
 def _with_round_config(before: Session, after: Session) -> Session:

@@ -49,9 +49,8 @@ def move_towards(
             # No share of the way leads out of an infinity, so there the client's value stands, with no pull.
             is_infinite = backend.xp.isinf(stored)
             start = Term(backend, backend.xp.where(is_infinite, term.value, stored))
-            pieces.fill(
-                backend, derived["parameters"][name], term if rate == 1 else _between(start, term, rate)
-            )
+            moved = term if rate == 1 else _between(start, term, rate)
+            pieces.fill(backend, derived["parameters"][name], moved)
             if pulls:
                 ends = (backend.xp.where(is_infinite, 0, end) for end in (term.value, stored))
                 pieces.fill(backend, derived["pulls"][name], Term(backend, *ends), -rate)

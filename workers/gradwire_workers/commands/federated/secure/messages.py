@@ -104,9 +104,8 @@ def take_shares(session: Session, request: Request[requests.SecureShares]) -> De
         member: Dealt(shares.ciphertext, shares.seed_share_digest, shares.key_share_digest)
         for member, shares in given.items()
     }
-    return _taken(
-        session, replace(session, secure_shares=session.secure_shares | {client: dealt}), request.now
-    )
+    after = replace(session, secure_shares=session.secure_shares | {client: dealt})
+    return _taken(session, after, request.now)
 
 
 def take_update(session: Session, request: Request[requests.SecureUpdate]) -> Decision:
