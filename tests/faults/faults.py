@@ -31,7 +31,7 @@ def kill_redis(rig, load, rng):
     node.start()
 
 
-def _crash(point):
+def crash_at(point):
     def fault(rig, load, rng):
         rig.arm(point, "kill")
         rig.revive(rig.fired(point))
@@ -58,13 +58,13 @@ def _freeze(point):
     return fault
 
 
-crash_before_commit, crash_after_commit = _crash("before_commit"), _crash("after_commit")
-crash_before_install, crash_after_install = _crash("before_install"), _crash("after_install")
+crash_before_commit, crash_after_commit = crash_at("before_commit"), crash_at("after_commit")
+crash_before_install, crash_after_install = crash_at("before_install"), crash_at("after_install")
 freeze_before_commit, freeze_after_commit = _freeze("before_commit"), _freeze("after_commit")
 
 
 # The other points in the life of a blob outside Redis.
-BLOBS = [_crash(point) for point in ("before_upload", "after_upload", "before_release", "after_condemn")]
+BLOBS = [crash_at(point) for point in ("before_upload", "after_upload", "before_release", "after_condemn")]
 BLOBS.append(_freeze("after_condemn"))
 
 

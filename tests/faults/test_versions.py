@@ -34,19 +34,11 @@ class Keeping(Workload):
                 assert view.applied == seen.get((name, version), view).applied
 
 
-def killed_at(point):
-    def fault(rig, load, rng):
-        rig.arm(point, "kill")
-        rig.revive(rig.fired(point))
-
-    return fault
-
-
 def test_kept_versions_outlive_crashes(tmp_path, blobs):
     points = [f"{when}_{point}" for point in ("install", "split") for when in ("before", "after")]
     with Standalone(tmp_path / "redis") as redis, Rig(tmp_path, redis, blobs=blobs, env=HURRIED) as rig:
         load = Keeping([api.port for api in rig.apis], 0, [(INLINE, 1), (TWO_CHUNKS, 3)])
-        assert strike(rig, [*map(killed_at, points), faults.kill_redis], load=load).violations() == []
+        assert strike(rig, [*map(faults.crash_at, points), faults.kill_redis], load=load).violations() == []
         load.check_the_past()
         delete_all(rig, load)
         eventually(lambda: not stored_blobs(rig), what="the sweep of all orphans")

@@ -163,6 +163,18 @@ def test_a_version_of_another_rule_can_be_forked_but_not_rewound_to(client, sess
     assert session.fork(f"{session.name}-fork", version=1).step(UP)["w"][0] == 2.5
 
 
+def test_a_fork_s_key_covers_the_version_that_it_is_from(session):
+    for _ in range(2):
+        session.step(UP)
+    name = f"{session.name}-fork"
+    fork = session.fork(name, version=1, key="k")
+    assert weight(session.fork(name, version=1, key="k")) == 1
+    for other in (0, None):
+        with pytest.raises(gradwire.KeyReused):
+            session.fork(name, version=other, key="k")
+    assert fork.events()[0]["forked_from"] == session.name
+
+
 def test_labels_and_sessions_expire(client, name):
     session = client.create(name, optimizer=SGD, parameters={"w": [0.0]})
     session.keep("brief", ttl_s=0.2, extra={"a": 1})

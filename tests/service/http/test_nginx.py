@@ -3,7 +3,6 @@
 import re
 import shutil
 import socket
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
@@ -14,6 +13,7 @@ import pytest
 import gradwire
 from tests.support.paths import ROOT
 from tests.support.processes import Process, Server, free_port
+from tests.support.topologies import certificate
 
 NGINX = shutil.which("nginx") or shutil.which("nginx", path="/usr/sbin")
 KEY = "a-key-for-tests"
@@ -24,13 +24,8 @@ pytestmark = pytest.mark.skipif(not NGINX, reason="needs nginx")
 
 class Nginx(Process):
     def __init__(self, folder, upstream):
-        self.port, self.certificate = free_port(), folder / "cert.pem"
-        request = "req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
-        subprocess.run(
-            ["openssl", *request.split(), "-keyout", folder / "key.pem", "-out", self.certificate],
-            check=True,
-            capture_output=True,
-        )
+        self.port = free_port()
+        self.certificate, key = certificate(folder)
         (location,) = re.findall(r"```nginx\n(.*?)```", (ROOT / "docs/operations.md").read_text(), re.DOTALL)
         temporary = " ".join(
             f"{kind}_temp_path {folder};" for kind in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
@@ -40,7 +35,7 @@ class Nginx(Process):
             http {{ access_log off; {temporary}
               server {{
                 listen 127.0.0.1:{self.port} ssl;
-                ssl_certificate {self.certificate}; ssl_certificate_key {folder}/key.pem;
+                ssl_certificate {self.certificate}; ssl_certificate_key {key};
                 {location.replace("127.0.0.1:8750", upstream)}
                 location /careless/ {{ proxy_pass http://{upstream}/; }}
               }}

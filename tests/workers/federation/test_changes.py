@@ -58,8 +58,6 @@ def test_a_key_holds_however_the_client_is_spelled(federate):
     session = federate({"w": 0}, mode="buffered", quorum=5)
     send = {"deltas": {"w": np.array(1.0)}, "base_version": 0, "key": "k"}
     session.submit(client="a", **send)
-    try:
-        assert session.submit(client=["a"], **send).replayed
-    except gradwire.Error as error:
-        assert "key" in str(error).lower()
+    with pytest.raises(gradwire.KeyReused):  # The body differs, so this is not a repeat.
+        session.submit(client=["a"], **send)
     assert session.status()["round"]["received"] == 1

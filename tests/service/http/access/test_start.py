@@ -1,6 +1,5 @@
 """TLS, and the settings that the server refuses to start with."""
 
-import shutil
 import socket
 import ssl
 import subprocess
@@ -19,13 +18,7 @@ from tests.support.wire import BINARY, head
 
 @pytest.fixture
 def certificate(tmp_path):
-    if not shutil.which("openssl"):
-        pytest.skip("needs openssl")
-    cert, key = tmp_path / "cert.pem", tmp_path / "key.pem"
-    request = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 1 -subj /CN=test"
-    extension = ["-addext", "subjectAltName=IP:127.0.0.1"]
-    subprocess.run(["openssl", *request.split(), *extension, "-out", cert, "-keyout", key], check=True)
-    return cert, key
+    return topologies.certificate(tmp_path)
 
 
 def test_an_upload_that_breaks_off_under_tls_leaves_no_body_behind(tmp_path, certificate):
