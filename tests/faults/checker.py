@@ -11,7 +11,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-OK, REFUSED, UNKNOWN = "ok", "refused", "unknown"
+OK = "ok"
+REFUSED = "refused"
+UNKNOWN = "unknown"
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,7 +28,8 @@ class View:
 
     @classmethod
     def of(cls, version, parameters):
-        ledger, ballast = parameters["ledger"], parameters["ballast"]
+        ledger = parameters["ledger"]
+        ballast = parameters["ballast"]
         whole = ledger.sum() == version and (ballast == version).all() and (ledger == ledger.round()).all()
         finite = all(np.isfinite(tensor).all() for tensor in parameters.values())
         return cls(version, _bits(ledger >= 1), _bits(ledger > 1), bool(whole), finite)

@@ -12,7 +12,8 @@ def _some_session(load, rng):
 
 
 def kill_api(rig, load, rng):
-    api, unanswered = rng.choice(rig.apis), load.statuses[0]
+    api = rng.choice(rig.apis)
+    unanswered = load.statuses[0]
     api.kill()
     eventually(lambda: load.statuses[0] > unanswered, what="a request to the dead API")
     rig.revive(api)
@@ -58,9 +59,12 @@ def _freeze(point):
     return fault
 
 
-crash_before_commit, crash_after_commit = crash_at("before_commit"), crash_at("after_commit")
-crash_before_install, crash_after_install = crash_at("before_install"), crash_at("after_install")
-freeze_before_commit, freeze_after_commit = _freeze("before_commit"), _freeze("after_commit")
+crash_before_commit = crash_at("before_commit")
+crash_after_commit = crash_at("after_commit")
+crash_before_install = crash_at("before_install")
+crash_after_install = crash_at("after_install")
+freeze_before_commit = _freeze("before_commit")
+freeze_after_commit = _freeze("after_commit")
 
 
 # The other points in the life of a blob outside Redis.
@@ -154,7 +158,8 @@ def depose_master(rig, load, rng):
 
 def promote_replica(rig, load, rng):
     """A Cluster's replica takes over without its master's consent."""
-    redis, key = rig.redis, keys.session(_some_session(load, rng))
+    redis = rig.redis
+    key = keys.session(_some_session(load, rng))
     old = redis.master_of(key)
     heir = next(node for node in redis.nodes if redis.ask(node, "ROLE")[2] == old.port)
     redis.ask(heir, "CLUSTER", "FAILOVER", "TAKEOVER")

@@ -15,7 +15,9 @@ class Proxy(socketserver.ThreadingTCPServer):
 
     def __init__(self, port, mode):
         super().__init__(("127.0.0.1", 0), _Exchange)
-        self.target, self.mode, self.broken = port, mode, []
+        self.target = port
+        self.mode = mode
+        self.broken = []
         self.port = self.server_address[1]
 
     def __enter__(self):
@@ -31,7 +33,8 @@ class _Exchange(socketserver.StreamRequestHandler):
     timeout = 60
 
     def handle(self):
-        head, proxy = b"", self.server
+        head = b""
+        proxy = self.server
         with (
             suppress(OSError),
             socket.create_connection(("127.0.0.1", proxy.target), self.timeout) as upstream,

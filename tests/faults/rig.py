@@ -15,7 +15,8 @@ class Rig:
 
     def __init__(self, folder, redis, *, apis=2, servers=0, workers=2, blobs="redis", flags=(), env=None):
         self.blobs = blobs
-        self.folder, self.redis = Path(folder), redis
+        self.folder = Path(folder)
+        self.redis = redis
         self._hooks = self.folder / "hooks"
         self._hooks.mkdir(parents=True)
         env = {"FAULTS": str(self._hooks), **(env or {})}
@@ -27,8 +28,10 @@ class Rig:
         self.workers = [
             Worker(self.folder / f"worker-{i}.log", redis.url, *flags, env=env) for i in range(workers)
         ]
-        self.processes, self._worker_count = [*self.apis, *self.workers], servers + workers
-        self._past_output, self._actions = [], {}
+        self.processes = [*self.apis, *self.workers]
+        self._worker_count = servers + workers
+        self._past_output = []
+        self._actions = {}
 
     def __enter__(self):
         try:

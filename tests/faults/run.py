@@ -30,7 +30,8 @@ EAGER_SWEEPS = "store.blobs.stores.SWEEP_S=1 store.blobs.stores.ORPHAN_S=2"
 
 def strike(rig, chosen, seed=0, load=None, writes=0, report=lambda fault, load: None):
     """Runs the faults in turn, with `writes` spread between them. Returns the stopped workload."""
-    rng, load = random.Random(seed), load or Workload([api.port for api in rig.apis], seed)
+    rng = random.Random(seed)
+    load = load or Workload([api.port for api in rig.apis], seed)
     with load:
         load.progress()
         for done, fault in enumerate(chosen, 1):
@@ -113,7 +114,8 @@ def main():
     parser.add_argument(
         "--blobs", nargs="+", choices=stores.STORES, default=stores.STORES, help="One for each of --on."
     )
-    given, started = parser.parse_args(), time.monotonic()
+    given = parser.parse_args()
+    started = time.monotonic()
     share = (-(-given.faults // len(given.on)), given.writes / len(given.on), given.seed)
     print(
         "| Redis, blobs | Faults | Writes acknowledged | Refused | Unanswered | Reads | Violations |",

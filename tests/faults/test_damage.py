@@ -76,7 +76,8 @@ async def test_a_session_with_no_head_does_not_spoil_its_name(redis, name):
 @pytest.mark.parametrize("connect", DISPATCHERS)
 @synchronously
 async def test_an_upload_that_redis_evicts_never_applies_in_part(redis, name, connect, monkeypatch):
-    real, evicted = Payload.finish, []
+    real = Payload.finish
+    evicted = []
 
     async def evicting(payload):
         calls = await real(payload)
@@ -97,7 +98,8 @@ async def test_an_upload_that_redis_evicts_never_applies_in_part(redis, name, co
 @pytest.mark.parametrize("lost", [mailbox.Order, mailbox.Answer, mailbox.Pull])
 @synchronously
 async def test_lost_mail_is_sent_again(redis, name, lost, monkeypatch):
-    real, dropped = mailbox.send, []
+    real = mailbox.send
+    dropped = []
 
     async def losing(link, receiver, mail):
         if isinstance(mail, lost) and not dropped:
@@ -118,7 +120,8 @@ async def test_a_reply_whose_piece_is_repeated_is_fetched_again(redis, name, mon
         await caller.call(
             "create", name, {"optimizer": {"name": "sgd"}}, {"w": np.arange(size, dtype=np.float32)}
         )
-        link, repeated = caller.workers[0].link, []
+        link = caller.workers[0].link
+        repeated = []
         real = link.transfer
 
         async def repeating(prefix, *calls):
@@ -138,7 +141,8 @@ async def test_two_workers_that_both_think_they_own_a_session_agree(redis, name)
     async with worker(redis.url) as one, worker(redis.url) as two:
         for fleet in (one, two):
             fleet._router = fleet._engine  # past the routing, which would choose one of them
-        first, second = Caller(one), Caller(two)
+        first = Caller(one)
+        second = Caller(two)
         await first.create(name)
         for version in range(1, 7, 2):
             assert value(await first.step(name, key=f"k{version}")) == version

@@ -29,14 +29,17 @@ class Contributions(Workload):
     }
 
     def request(self, lane, name, number, rng):
-        ledger, ballast = np.zeros(LEDGER, np.float32), np.ones(lane.ballast, np.float32)
-        ledger[number], bad = 1, rng.random() < 0.02
+        ledger = np.zeros(LEDGER, np.float32)
+        ballast = np.ones(lane.ballast, np.float32)
+        ledger[number] = 1
+        bad = rng.random() < 0.02
         ballast[-1] = np.nan if bad else 1
         return f"/v1/sessions/{name}/updates", self._body(str(number), ledger, ballast), bad
 
     def final(self, name):
         """Fills the open round with zeros, which brings out whatever it holds."""
-        rng, path = random.Random(0), f"/v1/sessions/{name}"
+        rng = random.Random(0)
+        path = f"/v1/sessions/{name}"
         tensors = self._tensors(self.persist(rng, "GET", f"{path}/parameters")[1])[1]
         zeros = self._body("zero", 0 * tensors["ledger"], 0 * tensors["ballast"])
         for i in range(QUORUM):
@@ -104,14 +107,16 @@ SESSIONS = {
 
 def model(seed):
     rng = np.random.default_rng(seed)
-    w, var = rng.normal(size=(30, 20)).astype(np.float32), rng.uniform(size=3).astype(np.float16)
+    w = rng.normal(size=(30, 20)).astype(np.float32)
+    var = rng.uniform(size=3).astype(np.float16)
     return {"w": w, "running_var": var, "n": np.int64(seed % 3)}
 
 
 def contribute(session, kind, number):
     if kind == "revision":
         rows = np.arange(number, 30, 2)
-        gradients, base = {"w": model(number)["w"][rows]}, max(0, number - 3)
+        gradients = {"w": model(number)["w"][rows]}
+        base = max(0, number - 3)
         return session.step(gradients, rows={"w": rows}, base_version=base, key=str(number))
     tensors = {"parameters": model(number)}
     if kind in ("int8", "buffered"):

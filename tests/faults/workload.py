@@ -42,12 +42,19 @@ class Workload:
     def __init__(
         self, ports, seed=0, lanes=((INLINE, 12), (INLINE, 12), (ONE_CHUNK, 6), (TWO_CHUNKS, 1)), writers=6
     ):
-        self.ports, self.lanes = list(ports), [Lane(*lane) for lane in lanes]
-        self.calls, self.sessions, self.statuses, self.acknowledged = [], [], Counter(), Counter()
+        self.ports = list(ports)
+        self.lanes = [Lane(*lane) for lane in lanes]
+        self.calls = []
+        self.sessions = []
+        self.statuses = Counter()
+        self.acknowledged = Counter()
         self.surprises = []
         self.detour = None  # the port of a proxy, which then gets a share of the writes
-        self._seed, self._writers = seed, writers
-        self._clock, self._stop, self._local = itertools.count(), threading.Event(), threading.local()
+        self._seed = seed
+        self._writers = writers
+        self._clock = itertools.count()
+        self._stop = threading.Event()
+        self._local = threading.local()
 
     def __enter__(self):
         for lane in self.lanes:
@@ -92,9 +99,11 @@ class Workload:
 
     def request(self, lane, name, number, rng):
         """The path and body of a write, and whether the service must refuse it."""
-        ledger, ballast = np.zeros(LEDGER, np.float32), np.full(lane.ballast, -1, np.float32)
+        ledger = np.zeros(LEDGER, np.float32)
+        ballast = np.full(lane.ballast, -1, np.float32)
         ledger[number] = -1
-        gradients, luck = {"ledger": ledger, "ballast": ballast}, rng.random()
+        gradients = {"ledger": ledger, "ballast": ballast}
+        luck = rng.random()
         if luck < 0.01:
             gradients["edge"] = -_EDGE  # found only once the other tensors have moved
         elif luck < 0.02:
@@ -108,11 +117,13 @@ class Workload:
         try:
             connection.request(method, path, body, _BINARY | (headers or {}))
             response = connection.getresponse()
-            status, reply = response.status, response.read()
+            status = response.status
+            reply = response.read()
             pool[port] = connection
         except (OSError, http.client.HTTPException):
             connection.close()
-            status, reply = 0, b""
+            status = 0
+            reply = b""
         self.statuses[status] += 1
         return status, reply
 
@@ -128,14 +139,17 @@ class Workload:
         name = f"ledger-{self.lanes.index(lane)}-{secrets.token_hex(4)}"
         tensors = {"ledger": np.zeros(LEDGER, np.float32), "ballast": np.zeros(lane.ballast, np.float32)}
         body = codec.pack(self.SETTINGS, {**tensors, "edge": _EDGE}).tobytes()
-        path, headers = f"/v1/sessions/{name}", {"Idempotency-Key": name}
+        path = f"/v1/sessions/{name}"
+        headers = {"Idempotency-Key": name}
         status, reply = self.persist(rng, "PUT", path, body, headers, again=(0, 429, 503, 507))
         assert status == 201, reply
         self.sessions.append(name)
-        lane.name, lane.used = name, 0
+        lane.name = name
+        lane.used = 0
 
     def _loop(self, kind, rng):
-        own_key, weights = secrets.token_hex(8), [lane.weight for lane in self.lanes]
+        own_key = secrets.token_hex(8)
+        weights = [lane.weight for lane in self.lanes]
         for sequence in itertools.count(1):
             if self._stop.is_set():
                 break
@@ -154,9 +168,12 @@ class Workload:
         with lane.lock:
             if lane.used == LEDGER:
                 self._renew(lane, rng)
-            name, number, lane.used = lane.name, lane.used, lane.used + 1
+            name = lane.name
+            number = lane.used
+            lane.used = lane.used + 1
         path, body, bad = self.request(lane, name, number, rng)
-        port, start = self.detour if rng.random() < 0.5 else None, next(self._clock)
+        port = self.detour if rng.random() < 0.5 else None
+        start = next(self._clock)
         status, reply = self.persist(rng, "POST", path, body, headers, port, (0, 429, 503) if headers else ())
         outcome = OK if status == 200 else UNKNOWN if status in (0, 500, 503) else REFUSED
         self._record(

@@ -22,7 +22,8 @@ def redis(tmp_path):
 
 @synchronously
 async def test_it_runs_under_httpx_s_transport(redis):
-    size, url = 100_000, "/v1/sessions/a%2Fb"
+    size = 100_000
+    url = "/v1/sessions/a%2Fb"
     async with (
         open_app(Config(), Options(redis.url, device="numpy")) as app,
         httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://localhost") as http,

@@ -45,7 +45,8 @@ def json(data):
 
 
 if __name__ == "__main__":
-    target, corpus = sys.argv.pop(1), Path(sys.argv[1])
+    target = sys.argv.pop(1)
+    corpus = Path(sys.argv[1])
     corpus.mkdir(parents=True, exist_ok=True)
     for index, seed in enumerate(SEEDS[target]):
         (corpus / f"seed-{index}").write_bytes(seed)

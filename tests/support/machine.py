@@ -20,7 +20,9 @@ class Machine:
     """One session. `log` holds each write as it would be stored: its encoded entry, and its body."""
 
     def __init__(self, parameters, **settings):
-        self.session, self.arrays, self.log = None, Arrays(BACKEND), []
+        self.session = None
+        self.arrays = Arrays(BACKEND)
+        self.log = []
         self.write("create", settings, parameters=parameters)
 
     def decide(self, verb, fields=None, *, site=None, **tensors):
@@ -60,7 +62,8 @@ class Machine:
 
     def replayed(self):
         """The metadata and the arrays that the log alone gives."""
-        session, arrays = Session(), Arrays(BACKEND)
+        session = Session()
+        arrays = Arrays(BACKEND)
         for packed, body in self.log:
             entry = msgspec.msgpack.decode(packed, type=Entry)
             session = entry.after(session)

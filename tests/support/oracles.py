@@ -92,10 +92,8 @@ def _by_the_standard_library(text):
     try:
         fields = json.loads(text.decode("utf-8-sig").strip(" \t\r\n") or "{}", object_pairs_hook=unique)
         json.dumps(fields, allow_nan=False, ensure_ascii=False).encode()
-        tensors, special = (
-            {},
-            text.count(b"[") + text.count(b"{") > 32 and b"[" * 8 in text.replace(b" ", b""),
-        )
+        tensors = {}
+        special = text.count(b"[") + text.count(b"{") > 32 and b"[" * 8 in text.replace(b" ", b"")
         for field in [name for name in fields.keys() if name in FIELDS]:  # noqa: SIM118 (a list must fail)
             given = fields.pop(field)
             for name, value in ({} if given in (None, []) else given).items():

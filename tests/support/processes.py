@@ -49,7 +49,9 @@ class Process:
     """A child that is stopped on leaving `with`. All that it prints goes to `log`."""
 
     def __init__(self, arguments, log, env=None):
-        self.arguments, self.log, self.env = [str(a) for a in arguments], Path(log), env or {}
+        self.arguments = [str(a) for a in arguments]
+        self.log = Path(log)
+        self.env = env or {}
         self.process = None
 
     def start(self):
@@ -99,7 +101,8 @@ class Server(Process):
     """`gradwire serve`, with its data under `folder`. After a restart it has the same address."""
 
     def __init__(self, folder, *flags, env=None, program=GRADWIRE):
-        self.data, self.port = Path(folder) / "data", 0
+        self.data = Path(folder) / "data"
+        self.port = 0
         self._command = [*program, "serve", "--data-dir", self.data, *flags]
         super().__init__([], Path(folder) / "serve.log", env)
 
@@ -109,7 +112,8 @@ class Server(Process):
 
     def ready(self):
         if found := re.search(r"serving on (\S+:(\d+))\n", self.output()):
-            self.url, self.port = found[1], int(found[2])
+            self.url = found[1]
+            self.port = int(found[2])
         return found
 
     def client(self, **options):

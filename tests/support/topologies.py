@@ -23,7 +23,8 @@ def certificate(folder):
     if not shutil.which("openssl"):
         pytest.skip("needs the openssl program")
     folder.mkdir(parents=True, exist_ok=True)
-    public, private = folder / "cert.pem", folder / "key.pem"
+    public = folder / "cert.pem"
+    private = folder / "key.pem"
     request = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2 -subj /CN=test"
     arguments = ["-addext", "subjectAltName=IP:127.0.0.1", "-out", public, "-keyout", private]
     subprocess.run([*request.split(), *arguments], check=True, capture_output=True)
@@ -36,7 +37,10 @@ class Standalone:
     _shards = 1
 
     def __init__(self, folder, *settings, replicas=0, secure=False):
-        self.folder, self.settings, self.replicas, self.secure = Path(folder), settings, replicas, secure
+        self.folder = Path(folder)
+        self.settings = settings
+        self.replicas = replicas
+        self.secure = secure
         self.nodes = []
         self._stack = ExitStack()
 
@@ -189,7 +193,9 @@ class Cluster(Standalone):
     def migrate(self, key, midway=lambda: None):
         """Moves a key's slot to another master as redis-cli would, and returns how many keys went."""
         self._await_health()  # a shard that has just restarted refuses keys for two seconds
-        slot, source, moved = key_slot(key.encode()), self.master_of(key), 0
+        slot = key_slot(key.encode())
+        source = self.master_of(key)
+        moved = 0
         target = next(node for node in self.masters() if node is not source)
         self.ask(target, "CLUSTER", "SETSLOT", slot, "IMPORTING", source.id)
         self.ask(source, "CLUSTER", "SETSLOT", slot, "MIGRATING", target.id)
@@ -208,9 +214,11 @@ class Cluster(Standalone):
 
     def _build(self):
         for _ in range(self._shards * (1 + self.replicas)):
-            bus, tls = free_port(), ["--tls-cluster", "yes"] if self.secure else []
+            bus = free_port()
+            tls = ["--tls-cluster", "yes"] if self.secure else []
             node = self._add("--cluster-enabled", "yes", "--cluster-port", bus, *tls)
-            node.id, node.bus = self.ask(node, "CLUSTER", "MYID"), bus
+            node.id = self.ask(node, "CLUSTER", "MYID")
+            node.bus = bus
             self.ask(node, "CLUSTER", "SET-CONFIG-EPOCH", len(self.nodes))
         for i, node in enumerate(self.nodes):
             if i < self._shards:

@@ -128,7 +128,9 @@ def test_noise_has_the_annealed_variance_and_depends_only_on_its_seed(client, na
         session = client.create(name + suffix, optimizer=SGD, noise=noise, parameters=zeros)
         return [session.step(zeros, parameters=zeros) for _ in range(3)]
 
-    first, same, other = run("a", 1), run("b", 1), run("c", 2)
+    first = run("a", 1)
+    same = run("b", 1)
+    other = run("c", 2)
     assert [reply["a"].std() for reply in first] == pytest.approx([2, 2 / 2, 2 / 3], rel=0.02)
     assert all((one["a"] == two["a"]).all() for one, two in zip(first, same, strict=True))
     correlations = np.corrcoef([first[0]["a"], first[0]["b"], first[1]["a"], other[0]["a"]])

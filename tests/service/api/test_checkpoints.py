@@ -130,7 +130,8 @@ def test_loading_a_checkpoint_keeps_the_session_and_changes_its_contents(client,
     source.step({"w": [-4]})
     session = client.create(name, optimizer={"name": "adam"}, parameters={"old": [0]}, clip={"value": 1})
     session.step({"old": [1]}, metrics={"loss": 3})
-    token, before = session.create_token("viewer"), session.status()
+    token = session.create_token("viewer")
+    before = session.status()
 
     for stale in ({"base_version": 0}, {"session_id": "another"}):
         with pytest.raises(gradwire.Stale):

@@ -17,7 +17,8 @@ def test_memory_stays_within_its_bounds(tmp_path, rule, arrays):
     gradient = {"w": np.ones(5_000_000, np.float32)}
     state = arrays * gradient["w"].nbytes
     with Server(tmp_path, "--device", "numba") as server, server.client() as client:
-        session, resident = client.create("long", optimizer={"name": rule}, parameters=gradient), []
+        session = client.create("long", optimizer={"name": rule}, parameters=gradient)
+        resident = []
         for _ in range(45):
             session.step(gradient)
             resident.append(psutil.Process(server.process.pid).memory_info().rss)
@@ -38,7 +39,8 @@ def test_idle_connections_and_refused_steps_keep_no_body(tmp_path):
 
 
 def test_a_crowd_of_writers_causes_no_more_snapshots_than_the_log_needs(tmp_path):
-    gradient, writes = {"w": np.ones(2_000_000, np.float32)}, 60
+    gradient = {"w": np.ones(2_000_000, np.float32)}
+    writes = 60
     with Server(tmp_path, "--device", "numpy", "--durability", "memory") as server, server.client() as client:
         session = client.create("run", optimizer={"name": "adam"}, parameters=gradient)
         with ThreadPoolExecutor(6) as pool:

@@ -215,7 +215,8 @@ def test_the_list_pages_and_searches(http, name):
     names = sorted(f"{name}.{suffix}" for suffix in ("a", "a b", "a/b", "{x}", "Ünï", "実験", "100%", "a.b"))
     for each in names:
         assert http.put(f"/v1/sessions/{quote(each, safe='')}", json=SGD).json()["name"] == each
-    listed, query = [], {"search": f"{name}.".upper(), "limit": 3, "after": ""}
+    listed = []
+    query = {"search": f"{name}.".upper(), "limit": 3, "after": ""}
     while query["after"] is not None:
         page = http.get("/v1/sessions", params=query).json()
         listed += [session["name"] for session in page["sessions"]]
@@ -231,7 +232,8 @@ def test_a_late_repeat_does_not_undo_a_later_replacement(http, url):
     def send(**headers):
         return http.post(f"{url}/step", json={"gradients": {"w": [1]}}, headers=headers)
 
-    own, sequenced = {"Idempotency-Key": "step-1"}, {"Idempotency-Key": "k", "Idempotency-Sequence": "1"}
+    own = {"Idempotency-Key": "step-1"}
+    sequenced = {"Idempotency-Key": "k", "Idempotency-Sequence": "1"}
     assert [replace("first").status_code, send(**own).status_code, send(**sequenced).status_code] == [
         201,
         200,

@@ -19,7 +19,8 @@ def test_an_embedding_follows_torch(client, name, rule, local):
     )
     optimizer = local([table], lr=0.1)
     for count in (5, 30, 0, 1, 8):
-        rows, values = rng.integers(20, size=count), rng.normal(size=(count, 3))
+        rows = rng.integers(20, size=count)
+        values = rng.normal(size=(count, 3))
         stepped = session.step({"e": values}, rows={"e": rows})
         table.grad = torch.sparse_coo_tensor(rows[None], values, (20, 3), check_invariants=True)
         optimizer.step()

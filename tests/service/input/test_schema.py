@@ -41,7 +41,8 @@ def schema():
     ("path", "method"), [(path, m) for path, item in DOCUMENT["paths"].items() for m in item]
 )
 def test_an_operation(server, client, schema, name, path, method):
-    operation, checks = schema[path][method], [getattr(schemathesis.checks, check) for check in CHECKS]
+    operation = schema[path][method]
+    checks = [getattr(schemathesis.checks, check) for check in CHECKS]
     modes = [operation.as_strategy(generation_mode=mode) for mode in schemathesis.GenerationMode]
 
     @settings(max_examples=EXAMPLES, phases=[Phase.generate])

@@ -36,7 +36,8 @@ def ones(size=500_000):
 @pytest.mark.parametrize("flags", [[], ["--blobs", "redis"]], ids=["folder", "redis"])
 def test_a_disk_that_sessions_fill_refuses_only_writes(small_disk, tmp_path, flags):
     with Server(tmp_path, *flags) as server, server.client(retry_s=0) as client:
-        redis, made = server.redis_process(), []
+        redis = server.redis_process()
+        made = []
         with pytest.raises(gradwire.NoRoom, match="disk"):
             for number in range(100):
                 made.append(client.create(str(number), optimizer=SGD, parameters=ones()))
@@ -143,7 +144,8 @@ def test_damage_before_the_end_is_named_and_nothing_is_cut(killed, damage):
 
 
 def test_the_room_that_is_left_is_shown(server, client, http):
-    room, disk = client.storage(), os.statvfs(server.data)
+    room = client.storage()
+    disk = os.statvfs(server.data)
     assert room["disk_free_bytes"] == pytest.approx(disk.f_bavail * disk.f_frsize, rel=0.2)
     assert room["redis_used_bytes"] + room["redis_free_bytes"] == server.redis().info("memory")["maxmemory"]
     metrics = http.get("/metrics").text

@@ -86,7 +86,8 @@ def bulyan(rows, _):
 )
 def test_robust_aggregators_with_two_attackers(federate, aggregator, expected, clients):
     rng = np.random.default_rng(clients)
-    base, weights = draw(rng), rng.uniform(1, 9, clients)
+    base = draw(rng)
+    weights = rng.uniform(1, 9, clients)
     deltas = [draw(rng) for _ in range(clients)]
     for bad, size in ((3, 1e200), (8, -40)):
         deltas[bad] = {name: delta * size for name, delta in deltas[bad].items()}

@@ -12,7 +12,8 @@ def add(round, amount):
 
 def test_work_on_a_replaced_session_stays_out_of_the_new_one(federate, client, name):
     session = federate({"w": 0}, quorum=1)
-    old, rounds = session.status()["id"], session.rounds("a")
+    old = session.status()["id"]
+    rounds = session.rounds("a")
     round = next(rounds)
     client.create(name, parameters={"w": 100}, federation={"quorum": 1}, if_exists="replace")
     with pytest.raises(gradwire.Stale, match="replaced"):

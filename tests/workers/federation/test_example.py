@@ -11,7 +11,8 @@ from tests.support.processes import environment
 def test_the_example_learns_and_only_the_median_survives_bad_clients(server, tmp_path):
     pytest.importorskip("sklearn")
     pytest.importorskip("matplotlib")
-    script, plot = ROOT / "examples" / "federated.py", tmp_path / "plot.png"
+    script = ROOT / "examples" / "federated.py"
+    plot = tmp_path / "plot.png"
     printed = subprocess.check_output(
         [sys.executable, script, plot], env=environment(GRADWIRE_URL=server.url), text=True
     )

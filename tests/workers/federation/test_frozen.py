@@ -44,7 +44,8 @@ def test_a_torch_site_uploads_only_what_it_trains_until_the_owner_unfreezes(clie
     session = client.create(
         name, parameters=before, buffers=buffers_of(model), federation={"quorum": 1, **PRIVATE}
     )
-    uploads, submit = [], gradwire.Session._submit
+    uploads = []
+    submit = gradwire.Session._submit
     monkeypatch.setattr(
         gradwire.Session, "_submit", lambda *a, **k: uploads.append(set(k["parameters"])) or submit(*a, **k)
     )

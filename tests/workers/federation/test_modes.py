@@ -17,7 +17,9 @@ ARRIVALS = st.lists(st.tuples(st.integers(0, 3), st.floats(0.1, 9), st.floats(-5
 def test_fedbuff_follows_its_formula(client, arrivals):
     federation = {"mode": "buffered", "quorum": 2}
     session = client.create("fedbuff", parameters={"w": 1}, federation=federation, if_exists="replace")
-    x, version, waiting = 1.0, 0, []
+    x = 1.0
+    version = 0
+    waiting = []
     for behind, weight, delta in arrivals:
         stale = min(behind, version)
         session.submit(deltas={"w": delta}, client="a", base_version=version - stale, weight=weight)
@@ -25,7 +27,8 @@ def test_fedbuff_follows_its_formula(client, arrivals):
         if len(waiting) == 2:
             x += sum(w * d / (1 + s) ** 0.5 for s, w, d in waiting) / sum(w for _, w, _ in waiting)
             assert session.history()[-1]["staleness"] == [s for s, _, _ in waiting]
-            version, waiting = version + 1, []
+            version = version + 1
+            waiting = []
     assert session.parameters()["w"] == pytest.approx(x, abs=1e-12)
 
 
@@ -35,14 +38,16 @@ def test_fedasync_follows_its_formula(client, arrivals):
     federation = {"mode": "async", "alpha": 0.9, "staleness_exponent": 1}
     model = {"w": 1, "running_var": 1, "n": np.int32(2)}
     session = client.create("fedasync", parameters=model, federation=federation, if_exists="replace")
-    x, n = 1.0, 2
+    x = 1.0
+    n = 2
     for version, (behind, _, y) in enumerate(arrivals):
         stale = min(behind, version)
         model = {"w": y, "running_var": y, "n": np.int32(behind)}
         assert (
             session.submit(parameters=model, client="a", base_version=version - stale).version == version + 1
         )
-        x, n = x + 0.9 / (1 + stale) * (y - x), max(n, behind)
+        x = x + 0.9 / (1 + stale) * (y - x)
+        n = max(n, behind)
     assert dict(session.parameters()) == pytest.approx({"w": x, "running_var": x, "n": n}, abs=1e-12)
 
 
@@ -74,7 +79,8 @@ def test_elastic_averaging_pulls_both_ways_and_a_repeat_gets_its_own_reply(feder
             "client": "ab"[i % 2],
             "key": str(i),
         }
-        reply, pull = session.submit(**request), 0.25 * (y - centre)
+        reply = session.submit(**request)
+        pull = 0.25 * (y - centre)
         centre = centre + pull
         np.testing.assert_allclose([reply["w"], reply["running_mean"]], [y - pull] * 2, atol=1e-15)
         sent.append((request, reply))
@@ -124,17 +130,24 @@ def test_adaptive_revision_corrects_for_what_a_step_did_not_see(client, steps):
         max_staleness=3,
         if_exists="replace",
     )
-    rng, x, z, peak, applied = np.random.default_rng(0), np.zeros(4), np.ones(4), np.ones(4), []
+    rng = np.random.default_rng(0)
+    x = np.zeros(4)
+    z = np.ones(4)
+    peak = np.ones(4)
+    applied = []
     for version, (behind, rows) in enumerate(steps):
-        base, g = max(0, version - behind), rng.normal(size=4)
+        base = max(0, version - behind)
+        g = rng.normal(size=4)
         if rows is None:
             session.step({"w": g}, base_version=base)
         else:
             rows = np.unique(np.int64(rows))
             session.step({"w": g[rows]}, rows={"w": rows}, base_version=base)
             g = g * np.isin(range(4), rows)
-        g, unseen = g.clip(-1, 1), sum(applied[base:], np.zeros(4))
-        z, rate_before = z + g**2 + 2 * g * unseen, 0.5 / np.sqrt(peak)
+        g = g.clip(-1, 1)
+        unseen = sum(applied[base:], np.zeros(4))
+        z = z + g**2 + 2 * g * unseen
+        rate_before = 0.5 / np.sqrt(peak)
         peak = np.maximum(peak, z)
         x = x - 0.5 / np.sqrt(peak) * g + (rate_before - 0.5 / np.sqrt(peak)) * unseen
         applied.append(g)
@@ -153,7 +166,8 @@ def test_a_step_for_a_replaced_session_is_stale_at_the_same_version(client, name
     def create():
         return client.create(name, optimizer={"name": "sgd"}, parameters={"w": 0}, if_exists="replace")
 
-    old_id, session = create().status()["id"], create()
+    old_id = create().status()["id"]
+    session = create()
     with pytest.raises(errors.Stale, match="replaced"):
         session.step({"w": 1}, base_version=0, session_id=old_id)
     assert session.step({"w": 1}, base_version=0, session_id=session.status()["id"]).version == 1

@@ -33,7 +33,8 @@ def test_participants_keep_in_step(federate):
 
 
 def test_a_participant_asks_for_the_status_only_when_the_session_has_changed(federate, monkeypatch):
-    session, asked = federate({"w": 0}, quorum=1), []
+    session = federate({"w": 0}, quorum=1)
+    asked = []
     real = Participant._status
     monkeypatch.setattr(Participant, "_status", lambda *given: asked.append(1) or real(*given))
     rounds = session.rounds("a", timeout_s=0.1)
@@ -114,7 +115,8 @@ def test_torch_models_federate_with_their_buffers_and_tied_weights(client, name)
         return model
 
     torch.manual_seed(0)
-    models, merged = [build(), build()], build()
+    models = [build(), build()]
+    merged = build()
     session = client.create(
         name, parameters=tensors_of(merged), buffers=buffers_of(merged), federation={"quorum": 2}
     )
@@ -147,7 +149,8 @@ def test_stalled_uploads_hold_up_no_other_contribution(federate, server):
 
 
 def test_a_thousand_waiters_share_one_copy_of_the_reply(tmp_path):
-    waiters, size = 1000, 1 << 20
+    waiters = 1000
+    size = 1 << 20
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 4096)), hard))
 

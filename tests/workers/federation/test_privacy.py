@@ -18,7 +18,8 @@ NOISY = {"clip_norm": 2, "noise_multiplier": 1.5}
 
 def exact_epsilon(multipliers, delta):
     """Solves the Gaussian mechanism's own δ(ε) (Balle and Wang 2018), with no accountant."""
-    mu, cdf = math.sqrt(sum(z**-2 for z in multipliers)), scipy.stats.norm.cdf
+    mu = math.sqrt(sum(z**-2 for z in multipliers))
+    cdf = scipy.stats.norm.cdf
     return scipy.optimize.brentq(
         lambda e: cdf(mu / 2 - e / mu) - math.exp(e) * cdf(-mu / 2 - e / mu) - delta, 0, 100
     )

@@ -165,7 +165,8 @@ def test_the_first_contribution_may_bring_the_model(federate):
 
 
 def test_a_round_that_overflows_is_abandoned_and_the_next_one_works(federate):
-    zero, deltas = np.float16([0]), np.float16([1000])
+    zero = np.float16([0])
+    deltas = np.float16([1000])
     session = federate({"v": zero, "w": zero + 65000}, {"name": "fedavgm"}, quorum=2)
     clean = session.fork(f"{session.name}-clean")
     for sender in "ab":

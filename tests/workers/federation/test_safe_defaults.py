@@ -60,7 +60,8 @@ def test_a_tensor_that_a_client_leaves_out_counts_as_unchanged(client, sites, ag
         sent = {name: base[name] + 3 * i - 2 for name in names}
         session.submit(parameters=sent, client=str(i), base_version=0, weight=weight)
         whole.append(base | sent)
-    result, weights = session.parameters(), [weight for _, weight in sites]
+    result = session.parameters()
+    weights = [weight for _, weight in sites]
     for name in NAMES[:3]:
         values = [model[name] for model in whole]
         expected = np.average(values, weights=weights) if aggregator == "mean" else np.median(values)
@@ -76,7 +77,8 @@ def test_a_tensor_that_a_client_leaves_out_counts_as_unchanged(client, sites, ag
 
 def test_a_token_sees_its_own_part_and_the_counts(federate, site):
     session = federate({"w": [0]}, quorum=3, cohort=["north", "south", "west"])
-    north, south = site(session, "north"), site(session, "south")
+    north = site(session, "north")
+    south = site(session, "south")
     send(north, None, 1, weight=73519)
     session.abandon_round()
     send(north, None, 1, weight=73519)

@@ -59,7 +59,9 @@ def test_only_the_api_is_published_and_it_needs_a_key(services):
 @pytest.mark.parametrize("store", ["redis", "s3://blobs/gradwire"])
 def test_its_commands_make_a_healthy_fleet(store, tmp_path):
     services = json.loads(configure(GRADWIRE_API_KEY=KEY, GRADWIRE_BLOBS=store).stdout)["services"]
-    redis_port, api_port, s3_port = free_port(), free_port(), free_port()
+    redis_port = free_port()
+    api_port = free_port()
+    s3_port = free_port()
     started = []
     programs = {
         "gradwire": GRADWIRE,
@@ -121,10 +123,8 @@ def test_its_commands_make_a_healthy_fleet(store, tmp_path):
 
 
 def test_the_image_is_pinned_runs_unprivileged_and_gets_what_the_wheel_needs():
-    dockerfile, project = (
-        (ROOT / "Dockerfile").read_text(),
-        tomllib.loads((ROOT / "pyproject.toml").read_text()),
-    )
+    dockerfile = (ROOT / "Dockerfile").read_text()
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())
     assert re.search(r"^FROM python:\d+\.\d+\.\d+-", dockerfile, re.MULTILINE)
     assert int(re.findall(r"^USER (\d+)", dockerfile, re.MULTILINE)[-1]) > 0
     extras = re.findall(r"EXTRA[=:] ?(\w+)", dockerfile + (ROOT / "docker-compose.yml").read_text())

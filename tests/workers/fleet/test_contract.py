@@ -120,7 +120,8 @@ async def test_a_wait_never_reads_a_session_that_took_the_name(connect, name, st
 @synchronously
 async def test_fork_list_history_replace_and_delete(connect, redis, name):
     async with connect() as caller:
-        fleet, twin = caller.fleet, f"{name}/{{ü}} twin"
+        fleet = caller.fleet
+        twin = f"{name}/{{ü}} twin"
         await caller.create(name, 300_000)
         await caller.step(name, 300_000)
         await fleet.fork(Command("checkpoint", name), codec.pack({"name": twin}, {}))

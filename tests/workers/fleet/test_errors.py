@@ -106,7 +106,8 @@ async def test_after_a_managed_failover_the_same_address_leads_to_the_new_master
 
     quick = ("--repl-diskless-sync-delay", "0")
     with Redis(tmp_path / "old", *quick) as old, Redis(tmp_path / "new", *quick) as new:
-        master, address = old, await asyncio.start_server(forward, "127.0.0.1", 0)
+        master = old
+        address = await asyncio.start_server(forward, "127.0.0.1", 0)
         async with direct(f"redis://127.0.0.1:{address.sockets[0].getsockname()[1]}") as caller:
             await caller.create("s")
             await caller.step("s")
@@ -141,7 +142,8 @@ async def test_tokens_that_strangers_make_up_leave_nothing_in_memory(redis):
 
 @synchronously
 async def test_an_open_robust_round_does_not_let_the_log_grow(redis):
-    size, steps = 250_000, 100
+    size = 250_000
+    steps = 100
     federation = {"mode": "buffered", "quorum": 3, "aggregator": "median"}
 
     async def contribute(caller, client, delta):

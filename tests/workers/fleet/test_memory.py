@@ -90,7 +90,8 @@ async def test_receipts_count_as_memory(redis):
 @both
 @synchronously
 async def test_running_out_of_memory_fails_one_request(connect, redis, monkeypatch):
-    real, launches = NumpyBackend.run, []
+    real = NumpyBackend.run
+    launches = []
 
     def run(backend, updates):
         finite = real(backend, updates)  # so that the failure leaves spoiled arrays behind
@@ -114,7 +115,9 @@ async def test_running_out_of_memory_fails_one_request(connect, redis, monkeypat
 @both
 @synchronously
 async def test_large_sessions_do_not_stall_small_ones(connect, redis, monkeypatch):
-    real, entered, proceed = NumpyBackend.run, [], threading.Event()
+    real = NumpyBackend.run
+    entered = []
+    proceed = threading.Event()
 
     def run(backend, updates):
         if any(update.gradient.size > MEGABYTE for update in updates):

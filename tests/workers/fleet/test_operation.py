@@ -98,7 +98,8 @@ def test_sigterm_finishes_requests_wakes_waits_and_writes_snapshots(tmp_path, re
 
 
 def test_metrics_count_and_logs_keep_secrets(tmp_path, redis):
-    secret, number = "key-that-must-stay-secret", 0.318309886
+    secret = "key-that-must-stay-secret"
+    number = 0.318309886
     options = {"flags": ["--log-level", "debug"], "env": {"GRADWIRE_API_KEY": secret}}
     with Rig(tmp_path, redis, apis=1, workers=1, **options) as rig, rig.apis[0].client() as client:
         session = client.create("watched", optimizer={"name": "sgd"}, parameters={"w": np.zeros(1000)})

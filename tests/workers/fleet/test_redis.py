@@ -13,7 +13,8 @@ from tests.support.topologies import Sentinel, Standalone
 
 @synchronously
 async def test_a_small_step_is_one_round_trip_and_concurrent_ones_share_it(redis, monkeypatch):
-    real, trips = node.Node.execute, []
+    real = node.Node.execute
+    trips = []
 
     async def counting(server, calls, *rest):
         trips.append(len(calls))

@@ -86,7 +86,8 @@ async def test_only_the_blobs_in_use_stay(redis, blobs, connect):
 @pytest.mark.parametrize("connect", DISPATCHERS)
 @synchronously
 async def test_a_writer_that_wakes_after_the_sweeper_uploads_again(redis, blobs, connect, monkeypatch):
-    real, swept = journal.commit, []
+    real = journal.commit
+    swept = []
 
     async def frozen_before_the_commit(link, name, write):
         if not swept:
@@ -126,7 +127,8 @@ async def test_a_missing_or_altered_blob_is_damage(redis, blobs, damage):
     async with direct(redis.url, blobs=blobs) as caller:
         await caller.create("s", SIZE)
         forget(caller)
-        store, (blob_id,) = caller.fleet.blobs.outside, await stored_ids(caller)
+        store = caller.fleet.blobs.outside
+        (blob_id,) = await stored_ids(caller)
         path = blob_id if store.name == "folder" else f"{blob_id}/0"
         text = await store.read_note(path)
         await store.remove([blob_id])
@@ -228,7 +230,8 @@ async def test_a_busy_federated_session_does_not_keep_old_contributions(redis, m
     secret = np.array([0.123456789])
     async with direct(redis.url) as caller:
         await caller.call("create", "s", {"federation": {"quorum": 100_000}}, {"w": np.zeros(1)})
-        client, give_up = 0, time.monotonic() + 60
+        client = 0
+        give_up = time.monotonic() + 60
         while client == 0 or secret.tobytes() in b"".join(
             redis.ask(redis.nodes[0], "LRANGE", keys.session("s") + keys.LOG, 0, -1)
         ):
@@ -242,7 +245,8 @@ async def test_a_busy_federated_session_does_not_keep_old_contributions(redis, m
 
 @synchronously
 async def test_sparse_steps_on_a_large_table_do_not_fill_redis(redis, tmp_path):
-    rows, steps = np.arange(400), 260
+    rows = np.arange(400)
+    steps = 260
     async with direct(redis.url, blobs=str(tmp_path / "blobs")) as caller:
         await caller.call(
             "create", "s", {"optimizer": {"name": "sgd", "lr": 1}}, {"w": np.zeros((100_000, 64), "f4")}

@@ -21,7 +21,9 @@ class Model:
 
     def __init__(self):
         self.states = [(np.float32(0), np.float32(0), 0)]
-        self.labels, self.keep, self.kept = {}, {}, {0}
+        self.labels = {}
+        self.keep = {}
+        self.kept = {0}
         self.by_setting = set()
 
     @property
@@ -39,7 +41,8 @@ class Model:
         self.add((weight - momentum, momentum, steps + 1))
 
     def prune(self):
-        last, every = self.keep.get("last", 0), self.keep.get("every")
+        last = self.keep.get("last", 0)
+        every = self.keep.get("every")
         self.by_setting = {
             v for v in self.by_setting if v >= self.version - last or (every and v % every == 0)
         }
@@ -82,7 +85,8 @@ async def assert_matches(caller, model):
 
 @synchronously
 async def test_random_use_keeps_just_what_the_model_keeps(redis, blobs, monkeypatch):
-    rng, model = random.Random(blobs[0]), Model()
+    rng = random.Random(blobs[0])
+    model = Model()
     async with (streams if blobs == "redis" else direct)(redis.url, blobs=blobs) as caller:
         await create(caller)
         for turn in range(45 if blobs.startswith("s3") else 120):
@@ -90,7 +94,8 @@ async def test_random_use_keeps_just_what_the_model_keeps(redis, blobs, monkeypa
                 ["step", "label", "let go", "keep", "rewind", "compact", "settle", "reload"],
                 [20, 3, 2, 2, 2, 2, 1, 1],
             )[0]
-            label, version = rng.choice("abc"), rng.choice(sorted(model.kept))
+            label = rng.choice("abc")
+            version = rng.choice(sorted(model.kept))
             if action == "step":
                 await caller.step("s", SIZE, by=turn)
                 model.step(turn)

@@ -72,7 +72,8 @@ def test_a_route_lets_in_only_its_callers(keyed, owner, trial, name, method, pat
     owner.create(name, federation={"quorum": 2}, if_exists="replace")
     revoked = token_of(trial)
     trial.revoke_tokens(client="a")
-    expired, own = token_of(trial, expires_in_s=0.001), token_of(trial)
+    expired = token_of(trial, expires_in_s=0.001)
+    own = token_of(trial)
     time.sleep(0.002)
     strangers = ["", "Bearer", "Bearer wrong", f"Bearer {keyed.key[:-1]}", f"Bearer {keyed.key}x"]
     strangers += [f"Basic {keyed.key}", keyed.key, "Bearer gwt_", "Bearer gwt_%%%.x", f"Bearer {own[:-1]}"]
@@ -83,7 +84,8 @@ def test_a_route_lets_in_only_its_callers(keyed, owner, trial, name, method, pat
     expected[f"Bearer {own}"] = 403 if WHO[method, path] == "key" else None
     expected[f"bearer {keyed.key}"] = None
 
-    url, found = path.replace("{name}", quote(trial.name, safe="")).replace("{file:path}", "icon.svg"), {}
+    url = path.replace("{name}", quote(trial.name, safe="")).replace("{file:path}", "icon.svg")
+    found = {}
     with keyed.http() as http:
         for caller in expected:
             status = http.request(

@@ -22,7 +22,8 @@ def certificate(tmp_path):
 
 
 def test_an_upload_that_breaks_off_under_tls_leaves_no_body_behind(tmp_path, certificate):
-    (cert, key), part = certificate, bytes(30_000_000)
+    cert, key = certificate
+    part = bytes(30_000_000)
     tls = ssl.create_default_context(cafile=cert)
     flags = ("--device", "numpy", "--durability", "memory", "--tls-cert", cert, "--tls-key", key)
     with Server(tmp_path, *flags) as server:

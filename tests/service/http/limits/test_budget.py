@@ -33,8 +33,11 @@ def test_waiters_are_served_oldest_first_as_they_fit():
     st.lists(st.tuples(st.integers(0, 5), st.sampled_from(["take", "share", "release"]), st.integers(1, 9)))
 )
 def test_the_budget_is_what_is_held_with_shared_things_counted_once(actions):
-    budget, things = Budget(16, "units", 0), [object() for _ in range(10)]
-    holds, taken, shared = [Hold(budget) for _ in range(6)], {}, {}
+    budget = Budget(16, "units", 0)
+    things = [object() for _ in range(10)]
+    holds = [Hold(budget) for _ in range(6)]
+    taken = {}
+    shared = {}
     for index, hold in enumerate(holds):
         hold.owner = [None, "a", "b"][index % 3]
     for index, action, amount in actions:
@@ -48,7 +51,8 @@ def test_the_budget_is_what_is_held_with_shared_things_counted_once(actions):
             hold.force(amount)
             taken[index] = amount
         elif action == "share" and hold.share(things[amount], amount, forced=False):
-            taken[index], shared[index] = 0, amount
+            taken[index] = 0
+            shared[index] = amount
         assert budget.used == sum(taken.values()) + sum(set(shared.values())) <= 16
     for hold in holds:
         hold.release()
