@@ -23,7 +23,8 @@ def test_an_embedding_follows_torch(client, name, rule, local):
         values = rng.normal(size=(count, 3))
         stepped = session.step({"e": values}, rows={"e": rows})
         table.grad = torch.sparse_coo_tensor(rows[None], values, (20, 3), check_invariants=True)
-        optimizer.step()
+        with torch.sparse.check_sparse_tensor_invariants():  # Else the tensors that it makes cause a warning.
+            optimizer.step()
         assert stepped.rows["e"].tolist() == sorted(set(rows))
         np.testing.assert_allclose(stepped["e"], table.detach()[stepped.rows["e"]], rtol=1e-12)
     np.testing.assert_allclose(session.parameters()["e"], table.detach(), rtol=1e-12)
