@@ -4,10 +4,12 @@ import gzip
 import io
 import json
 import pickle
+from importlib.metadata import version
 from urllib.parse import quote
 
 import numpy as np
 import pytest
+from packaging.version import Version
 from safetensors.numpy import save
 
 from tests.support.wire import BINARY, Wire, head
@@ -196,6 +198,7 @@ def test_an_http_1_0_client_that_offers_an_upgrade_stays_one(server):
         assert wire.socket.makefile("rb").read().endswith(b'{"status":"ok"}')
 
 
+@pytest.mark.skipif(Version(version("uvicorn")) < Version("0.59"), reason="an older uvicorn may serve it")
 def test_a_request_with_no_host_is_told_so(server):
     with Wire(server, b"GET /healthz HTTP/1.1\r\n\r\n") as wire:
         status, problem = wire.answer()
