@@ -2,7 +2,7 @@
 
 import itertools
 from binascii import crc_hqx
-from functools import cache, lru_cache
+from functools import cache
 from urllib.parse import quote
 
 from redis import crc
@@ -38,7 +38,6 @@ MAILBOX = "mailbox"  # after a process's prefix; stream of commands and replies
 LARGE_REPLY = "parcel:"  # after a process's prefix, + an id: a Pub/Sub channel, and not a key
 
 
-@lru_cache(4096)
 def session(name: str) -> str:
     return f"gw:{{s:{quote(name, safe='')}}}:"
 
