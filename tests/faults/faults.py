@@ -12,7 +12,8 @@ def _some_session(load, rng):
 
 
 def kill_api(rig, load, rng):
-    api, unanswered = rng.choice(rig.apis), load.statuses[0]
+    api = rng.choice(rig.apis)
+    unanswered = load.statuses[0]
     api.kill()
     eventually(lambda: load.statuses[0] > unanswered, what="a request to the dead API")
     rig.revive(api)
@@ -31,7 +32,7 @@ def kill_redis(rig, load, rng):
     node.start()
 
 
-def _crash(point):
+def crash_at(point):
     def fault(rig, load, rng):
         rig.arm(point, "kill")
         rig.revive(rig.fired(point))
@@ -58,13 +59,16 @@ def _freeze(point):
     return fault
 
 
-crash_before_commit, crash_after_commit = _crash("before_commit"), _crash("after_commit")
-crash_before_install, crash_after_install = _crash("before_install"), _crash("after_install")
-freeze_before_commit, freeze_after_commit = _freeze("before_commit"), _freeze("after_commit")
+crash_before_commit = crash_at("before_commit")
+crash_after_commit = crash_at("after_commit")
+crash_before_install = crash_at("before_install")
+crash_after_install = crash_at("after_install")
+freeze_before_commit = _freeze("before_commit")
+freeze_after_commit = _freeze("after_commit")
 
 
 # The other points in the life of a blob outside Redis.
-BLOBS = [_crash(point) for point in ("before_upload", "after_upload", "before_release", "after_condemn")]
+BLOBS = [crash_at(point) for point in ("before_upload", "after_upload", "before_release", "after_condemn")]
 BLOBS.append(_freeze("after_condemn"))
 
 
@@ -154,7 +158,8 @@ def depose_master(rig, load, rng):
 
 def promote_replica(rig, load, rng):
     """A Cluster's replica takes over without its master's consent."""
-    redis, key = rig.redis, keys.session(_some_session(load, rng))
+    redis = rig.redis
+    key = keys.session(_some_session(load, rng))
     old = redis.master_of(key)
     heir = next(node for node in redis.nodes if redis.ask(node, "ROLE")[2] == old.port)
     redis.ask(heir, "CLUSTER", "FAILOVER", "TAKEOVER")

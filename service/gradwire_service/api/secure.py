@@ -1,12 +1,9 @@
 """A site's messages in a secure round. The manual's page on secure aggregation defines their bytes."""
 
-from typing import Literal
-
 from fastapi import Response
 from pydantic import BaseModel, Field
 
-from gradwire_service.api import federation, schemas, submit, waiting
-from gradwire_service.http import responses
+from gradwire_service.api import schemas, submit, waiting
 from gradwire_service.http.request import HttpRequest
 from gradwire_service.http.routing import route
 from gradwire_workers.contract import VERBS, ClientName
@@ -34,7 +31,7 @@ class SecureView(schemas.Counters):
     session_id: str
     round: int
     turn: str
-    phase: Literal["keys", "shares", "update", "unmask"]
+    phase: schemas.SecurePhase
     is_member: bool = Field(description="If not, the site waits for the next round.")
     threshold: int | None = Field(None, description="In the shares phase.")
     members: dict[str, MemberKeys] | None = Field(None, description="In the shares phase.")
@@ -58,8 +55,7 @@ async def get_secure_round(request: HttpRequest) -> Response:
     """
     query = request.query(Viewing)
     await waiting.past_turn(request, query)
-    command = submit.command_of(request, "secure_view", fields={"client": query.client})
-    return await responses.render(await request.fleet.submit(command), False)
+    return await submit.ask(request, "secure_view", fields={"client": query.client})
 
 
 @route("POST", f"{_SECURE}/keys", {200: Taken}, body=VERBS["secure_keys"])
@@ -81,9 +77,10 @@ async def send_shares(request: HttpRequest) -> Response:
 async def send_masked_update(request: HttpRequest) -> Response:
     """Send the masked update
 
-    The body is safetensors, with one U64 tensor named `@masked/vector`.
+    The body is safetensors, with one U64 tensor named `@masked/vector`. Its other fields are those of the
+    schema `SecureUpdate`.
     """
-    return await federation.upload(request, "secure_update")
+    return await submit.upload(request, "secure_update")
 
 
 @route("POST", f"{_SECURE}/unmask", {200: Taken}, body=VERBS["secure_unmask"])

@@ -19,10 +19,12 @@ def test_an_embedding_follows_torch(client, name, rule, local):
     )
     optimizer = local([table], lr=0.1)
     for count in (5, 30, 0, 1, 8):
-        rows, values = rng.integers(20, size=count), rng.normal(size=(count, 3))
+        rows = rng.integers(20, size=count)
+        values = rng.normal(size=(count, 3))
         stepped = session.step({"e": values}, rows={"e": rows})
         table.grad = torch.sparse_coo_tensor(rows[None], values, (20, 3), check_invariants=True)
-        optimizer.step()
+        with torch.sparse.check_sparse_tensor_invariants():  # Else the tensors that it makes cause a warning.
+            optimizer.step()
         assert stepped.rows["e"].tolist() == sorted(set(rows))
         np.testing.assert_allclose(stepped["e"], table.detach()[stepped.rows["e"]], rtol=1e-12)
     np.testing.assert_allclose(session.parameters()["e"], table.detach(), rtol=1e-12)

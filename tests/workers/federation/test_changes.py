@@ -12,7 +12,8 @@ def add(round, amount):
 
 def test_work_on_a_replaced_session_stays_out_of_the_new_one(federate, client, name):
     session = federate({"w": 0}, quorum=1)
-    old, rounds = session.status()["id"], session.rounds("a")
+    old = session.status()["id"]
+    rounds = session.rounds("a")
     round = next(rounds)
     client.create(name, parameters={"w": 100}, federation={"quorum": 1}, if_exists="replace")
     with pytest.raises(gradwire.Stale, match="replaced"):
@@ -58,8 +59,6 @@ def test_a_key_holds_however_the_client_is_spelled(federate):
     session = federate({"w": 0}, mode="buffered", quorum=5)
     send = {"deltas": {"w": np.array(1.0)}, "base_version": 0, "key": "k"}
     session.submit(client="a", **send)
-    try:
-        assert session.submit(client=["a"], **send).replayed
-    except gradwire.Error as error:
-        assert "key" in str(error).lower()
+    with pytest.raises(gradwire.KeyReused):  # The body differs, so this is not a repeat.
+        session.submit(client=["a"], **send)
     assert session.status()["round"]["received"] == 1

@@ -1,6 +1,7 @@
 """The contract of a blob store. A new store is its file, and a row in `tests.support.stores`."""
 
 import asyncio
+import errno
 import os
 import signal
 import time
@@ -13,7 +14,7 @@ from gradwire import buffers, errors
 from gradwire_workers.engine import snapshots
 from gradwire_workers.redis import keys
 from gradwire_workers.store import journal
-from gradwire_workers.store.blobs import ledger, pairing, s3, stores
+from gradwire_workers.store.blobs import folder, ledger, pairing, s3, stores
 from gradwire_workers.store.blobs.base import Unreadable
 from gradwire_workers.store.blobs.payload import Payload
 from tests.support.fleets import DISPATCHERS, direct, streams, synchronously, until, value
@@ -85,7 +86,8 @@ async def test_only_the_blobs_in_use_stay(redis, blobs, connect):
 @pytest.mark.parametrize("connect", DISPATCHERS)
 @synchronously
 async def test_a_writer_that_wakes_after_the_sweeper_uploads_again(redis, blobs, connect, monkeypatch):
-    real, swept = journal.commit, []
+    real = journal.commit
+    swept = []
 
     async def frozen_before_the_commit(link, name, write):
         if not swept:
@@ -125,7 +127,8 @@ async def test_a_missing_or_altered_blob_is_damage(redis, blobs, damage):
     async with direct(redis.url, blobs=blobs) as caller:
         await caller.create("s", SIZE)
         forget(caller)
-        store, (blob_id,) = caller.fleet.blobs.outside, await stored_ids(caller)
+        store = caller.fleet.blobs.outside
+        (blob_id,) = await stored_ids(caller)
         path = blob_id if store.name == "folder" else f"{blob_id}/0"
         text = await store.read_note(path)
         await store.remove([blob_id])
@@ -227,7 +230,8 @@ async def test_a_busy_federated_session_does_not_keep_old_contributions(redis, m
     secret = np.array([0.123456789])
     async with direct(redis.url) as caller:
         await caller.call("create", "s", {"federation": {"quorum": 100_000}}, {"w": np.zeros(1)})
-        client, give_up = 0, time.monotonic() + 60
+        client = 0
+        give_up = time.monotonic() + 60
         while client == 0 or secret.tobytes() in b"".join(
             redis.ask(redis.nodes[0], "LRANGE", keys.session("s") + keys.LOG, 0, -1)
         ):
@@ -241,7 +245,8 @@ async def test_a_busy_federated_session_does_not_keep_old_contributions(redis, m
 
 @synchronously
 async def test_sparse_steps_on_a_large_table_do_not_fill_redis(redis, tmp_path):
-    rows, steps = np.arange(400), 260
+    rows = np.arange(400)
+    steps = 260
     async with direct(redis.url, blobs=str(tmp_path / "blobs")) as caller:
         await caller.call(
             "create", "s", {"optimizer": {"name": "sgd", "lr": 1}}, {"w": np.zeros((100_000, 64), "f4")}
@@ -267,6 +272,38 @@ async def test_a_reused_file_keeps_nothing_of_its_last_blob(redis, tmp_path):
             payload.offers = 0
             await payload.discard()
         assert inodes[0] == inodes[1]
+
+
+@synchronously
+async def test_a_foreign_file_among_the_spares_stops_no_upload(redis, tmp_path):
+    async with direct(redis.url, blobs=str(tmp_path / "blobs")) as caller:
+        (tmp_path / "blobs" / "spare" / ".nfs0001").touch()
+        await caller.create("s", SIZE)
+        assert value(await caller.step("s", SIZE)) == 1
+
+
+@synchronously
+async def test_a_file_that_fails_both_to_sync_and_to_close_fails_its_upload(tmp_path, monkeypatch):
+    """NFS reports a failed write again as the file is closed."""
+    close = os.close
+    failed = []
+
+    def failing_sync(file):
+        failed.append(file)
+        raise OSError(errno.ENOSPC, "full")
+
+    def failing_close(file):
+        close(file)
+        if file in failed:
+            failed.remove(file)
+            raise OSError(errno.ENOSPC, "full")
+
+    monkeypatch.setattr(folder, "_sync_data", failing_sync)
+    monkeypatch.setattr(os, "close", failing_close)
+    upload = folder.Folder(str(tmp_path)).upload("blob", buffers.allocate(SIZE), urgent=True)
+    upload.advance(SIZE)
+    with pytest.raises(errors.NoRoom):
+        await asyncio.wait_for(upload.finish(), 30)
 
 
 @synchronously

@@ -28,6 +28,7 @@ class Command(msgspec.Struct, omit_defaults=True):
     label: str = ""
     version: int | str | None = None  # a read is of this kept version, or of the one with this label
     origin: str = ""  # the session that a fork's body was read from
+    origin_version: int | str | None = None  # the kept version, or the label, that it was read at
     from_json: bool = False
     minimal: bool = False
     if_exists: IfExists = "error"
@@ -46,6 +47,7 @@ class Reply:
     fields: dict[str, Any]
     body: Tensor | None = None
     head: str = ""
+    session_id: str = ""  # Like `head`, it is set in the reply to a read.
 
 
 UNCHANGED = 304  # The status of the reply to a read whose `known_head` is still the session's.

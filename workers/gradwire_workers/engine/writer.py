@@ -2,20 +2,19 @@
 
 import json
 import time
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from gradwire.dtypes import Tensor
-from gradwire.errors import Error, NoRoom
+from gradwire.errors import NoRoom
 from gradwire_workers.commands import lifecycle
 from gradwire_workers.commands.decision import Decision, Request
 from gradwire_workers.commands.federated import sampling
 from gradwire_workers.commands.footprint import extra_bytes
 from gradwire_workers.commands.footprint import footprint as footprint_of
 from gradwire_workers.commands.messages import Command, Reply
-from gradwire_workers.commands.verbs import VERBS, answer, decide, may_account
+from gradwire_workers.commands.verbs import VERBS, answer, decide, may_account, work_bytes
 from gradwire_workers.engine import accounting, backups
 from gradwire_workers.engine.cache import Cache
 from gradwire_workers.engine.compute import Compute
@@ -25,7 +24,7 @@ from gradwire_workers.engine.snapshots import Snapshots, compact_at
 from gradwire_workers.session.arrays import Arrays, Pending
 from gradwire_workers.session.entry import Entry, apply_effects, reproducible, results
 from gradwire_workers.session.state import Session
-from gradwire_workers.store import index, journal, scores
+from gradwire_workers.store import index, journal
 from gradwire_workers.store.blobs.base import IN_REDIS
 from gradwire_workers.store.blobs.payload import Payload
 from gradwire_workers.store.blobs.stores import Blobs
@@ -95,7 +94,7 @@ class Writer:
         resident.dirty = True
         inputs = decision.derived or request.inputs
         entry, logged, reply = await self._compute.apply(
-            size if VERBS[call.command.verb].light else size + footprint,
+            size + work_bytes(session, call.command, footprint),
             partial(apply_effects, session, decision.effects, resident.arrays, inputs),
             partial(_entry_and_reply, resident.session, request, decision),
         )
@@ -121,9 +120,6 @@ class Writer:
                 write.payload.release()
 
         self._note_commit(name, resident, session, write, footprint)
-        if decision.scores:
-            with suppress(Error):  # The write stands, and the next such one trims.
-                await scores.trim(self._link, name, session.id, decision.scores.kind)
         self.seconds["decide"] += decided - started
         self.seconds["update"] += applied - decided
         self.seconds["commit"] += time.perf_counter() - applied
@@ -133,10 +129,11 @@ class Writer:
     async def _decide(self, old: Resident | None, call: Call, size: int) -> tuple[Request[Any], Decision]:
         session = old.session if old else None
         arrays = old.arrays if old else Arrays(self._compute.backend)
-        work = partial(decide, session, call.command, call.body, arrays, call.past)
+        decoded = call.payload.decoded if call.payload else None
+        work = partial(decide, session, call.command, call.body, arrays, call.past, decoded)
         if may_account(session, call.command):
             return await accounting.run(self._compute.backend, work)
-        model_bytes = old.footprint if old and not VERBS[call.command.verb].light else 0
+        model_bytes = work_bytes(old.session, call.command, old.footprint) if old else 0
         return await self._compute.call(size + model_bytes, work)
 
     async def _require_room(

@@ -1,6 +1,7 @@
 """Reads and writes one session's snapshot and log."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from gradwire_workers.commands.messages import Command
 from gradwire_workers.federation.scores import Scores
 from gradwire_workers.redis import keys
 from gradwire_workers.redis.link import Link
+from gradwire_workers.redis.replies import pairs
 from gradwire_workers.redis.script import Call
 from gradwire_workers.runtime.schema import quoted
 from gradwire_workers.session.entry import Entry
@@ -101,31 +103,31 @@ async def load(link: Link, name: str) -> Stored | None:
         (b"HGETALL", receipts_key),
         (b"HMGET", head_key, b"head", b"trimmed"),
     )
-    head = dict(zip(flat[::2], flat[1::2], strict=True))
+    head = dict(pairs(flat))
     if [head.get(b"head"), head.get(b"trimmed")] != again:
         raise HeadMoved
     if not head:
         return None
     try:
-        stored_format, position, trimmed = (
-            int(head[field]) for field in (b"format", b"position", b"trimmed")
-        )
+        stored_format = int(head[b"format"])
+        if stored_format > FORMAT:
+            raise Error(f"session {quoted(name)} has format {stored_format}, which needs a newer gradwire")
+        token = head[b"head"].decode()
+        position = int(head[b"position"])
+        trimmed = int(head[b"trimmed"])
+        deadline = float(head.get(b"deadline", 0))
     except (KeyError, ValueError):
         raise damaged(name, "its head cannot be read") from None
-    if stored_format > FORMAT:
-        raise Error(f"session {quoted(name)} has format {stored_format}, which needs a newer gradwire")
     stored = [head.get(b"snapshot", b""), *log] if trimmed else log
-    if len(log) != position - trimmed or stored[-1][:HEAD_LENGTH] != head[b"head"]:
+    if len(log) != position - trimmed or stored[-1][:HEAD_LENGTH] != token.encode():
         raise damaged(name, "its log does not reach its head")
     try:
         records = [*map(Record.load, stored)]
-        known = [*zip(map(bytes.decode, receipts[::2]), map(decode_receipt, receipts[1::2]), strict=True)]
+        known = [(key.decode(), decode_receipt(packed)) for key, packed in pairs(receipts)]
     except (Unreadable, msgspec.DecodeError) as error:
         raise damaged(name, error) from None
     by_age = dict(sorted(known, key=lambda item: item[1].time))
-    return Stored(
-        head[b"head"].decode(), position, bool(trimmed), records, by_age, float(head.get(b"deadline", 0))
-    )
+    return Stored(token, position, bool(trimmed), records, by_age, deadline)
 
 
 async def identify(link: Link, name: str) -> tuple[str, str]:
@@ -179,7 +181,11 @@ async def commit(link: Link, name: str, write: Write) -> list[str]:
     call = session_scripts.COMMIT(
         prefix, encode(header), record, encode(write.receipt), encode(write.history), *rows
     )
-    return await run_script(link, prefix, call, payload)
+    verdict, freed = await _run(link, prefix, call, payload)
+    if write.scores and verdict == b"trim":
+        with suppress(Error):  # The write stands, and the next one with scores trims.
+            await scores.trim(link, name, write.head, write.scores.kind)
+    return freed
 
 
 async def install(
@@ -243,14 +249,20 @@ def _header(
 
 
 async def run_script(link: Link, prefix: str, call: Call, payload: Payload | None) -> list[str]:
+    """Runs one of `session_scripts`, and returns the ids of the blobs that it freed."""
+    _, freed = await _run(link, prefix, call, payload)
+    return freed
+
+
+async def _run(link: Link, prefix: str, call: Call, payload: Payload | None) -> tuple[bytes, list[str]]:
+    """The verdict and the freed ids, unless the verdict is a refusal, which it raises."""
     last_chunk = await payload.finish() if payload else []
     if last_chunk:
         # In a transaction, so that Redis writes both to its file at once and syncs once.
-        verdict, *freed = (await link.send_durably(prefix, (b"MULTI",), *last_chunk, call, (b"EXEC",)))[-1][
-            -1
-        ]
+        *_, replies = await link.send_durably(prefix, (b"MULTI",), *last_chunk, call, (b"EXEC",))
     else:
-        ((verdict, *freed),) = await link.send_durably(prefix, call)
+        replies = await link.send_durably(prefix, call)
+    verdict, *freed = replies[-1]
     if verdict == b"moved":
         raise HeadMoved
     if verdict == b"withdrawn":
@@ -259,4 +271,4 @@ async def run_script(link: Link, prefix: str, call: Call, payload: Payload | Non
         raise Unstaged
     if payload:
         payload.is_adopted = True
-    return [blob_id.decode() for blob_id in freed]
+    return verdict, [blob_id.decode() for blob_id in freed]

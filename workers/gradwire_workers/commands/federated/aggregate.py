@@ -9,6 +9,7 @@ from gradwire_workers.backends import Array, Backend
 from gradwire_workers.commands import parameters, requests
 from gradwire_workers.commands.decision import Decision
 from gradwire_workers.commands.federated import budget, participation
+from gradwire_workers.commands.federated.quorum import is_secret
 from gradwire_workers.commands.step import plan
 from gradwire_workers.federation import pieces, privacy, scores
 from gradwire_workers.federation.aggregators import AggregationMethod
@@ -72,8 +73,14 @@ def of_sums(session: Session, arrays: Arrays, sums: Mapping[str, Array], now: fl
     decision = step(session, derived, list(session.participants.values()), now)
     if private and private.adaptive_clip:
         used = budget.clip_norm_of(session, private)
-        counts = session.round.unclipped, len(session.participants), _divisor(session)
-        adapted = privacy.next_clip_norm(private.adaptive_clip, budget.noise_of(session), used, *counts)
+        adapted = privacy.next_clip_norm(
+            private.adaptive_clip,
+            budget.noise_of(session),
+            used,
+            unclipped=session.round.unclipped,
+            came=len(session.participants),
+            clients=_divisor(session),
+        )
         decision.session = replace(decision.session, adapted_clip_norm=adapted)
         decision.note(clip_norm=used)
     return decision
@@ -81,9 +88,10 @@ def of_sums(session: Session, arrays: Arrays, sums: Mapping[str, Array], now: fl
 
 def _divisor(session: Session) -> float:
     """After a secret draw it is the expected number of clients, since the real one would show who came."""
-    if session.draw and session.draw.expected:
-        return len(session.cohort or ()) or session.draw.expected
-    return session.round.weight
+    if not is_secret(session):
+        return session.round.weight
+    assert session.draw and session.draw.expected
+    return len(session.cohort or ()) or session.draw.expected
 
 
 def _fill_with_means(session: Session, arrays: Arrays, sums: Mapping[str, Array], derived: Inputs) -> None:
