@@ -2,7 +2,7 @@ import assert from "node:assert/strict";
 import { test } from "node:test";
 import { gzipSync } from "node:zlib";
 import { Client } from "gradwire";
-import { client, gateway, make, type Passing, values } from "./support.js";
+import { client, gateway, make, type Passing, values } from "./support.ts";
 
 /** Each lets a write reach the server, and keeps the answer from the client. */
 const FAULTS: Record<string, (passing: Passing) => Promise<unknown>> = {

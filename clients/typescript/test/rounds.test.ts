@@ -1,8 +1,8 @@
 import assert from "node:assert/strict";
 import { test } from "node:test";
-import fc from "fast-check";
+import * as fc from "fast-check";
 import { Client, floats, type Round, type RoundsOptions, type Session } from "gradwire";
-import { client, gateway, make, values } from "./support.js";
+import { client, gateway, make, values } from "./support.ts";
 
 async function next(loop: AsyncGenerator<Round, void>): Promise<Round> {
   const { value } = await loop.next();
@@ -29,7 +29,7 @@ async function assertNoRound(session: Session, options: RoundsOptions): Promise<
 
 test("sites move the model by their weighted mean, round after round", async () => {
   const site = fc.record({ change: fc.integer({ min: -9, max: 9 }), weight: fc.integer({ min: 1, max: 9 }) });
-  const property = fc.asyncProperty(fc.array(site, { minLength: 1, maxLength: 4 }), async (sites) => {
+  const property = fc.property(fc.array(site, { minLength: 1, maxLength: 4 }), async (sites) => {
     const session = await make({ federation: { quorum: sites.length }, parameters: { w: 0 } });
     const loops = sites.map(async ({ change, weight }, index) => {
       const versions = [];

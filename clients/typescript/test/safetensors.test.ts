@@ -1,7 +1,7 @@
 import assert from "node:assert/strict";
 import { test } from "node:test";
 import { runInNewContext } from "node:vm";
-import fc from "fast-check";
+import * as fc from "fast-check";
 import { decode, encode, floats, type TensorsLike } from "gradwire";
 
 const HOLDERS = [
@@ -22,20 +22,20 @@ const anyTensor = fc
 const anyName = fc.oneof(fc.string({ unit: "grapheme" }), fc.constantFrom("__proto__", "constructor", "0"));
 const anyTensors = fc.array(fc.tuple(anyName, anyTensor), { maxLength: 4 }).map(Object.fromEntries);
 
-test("tensors come back with the same bits, from any place in a buffer", () => {
+test("tensors come back with the same bits, from any place in a buffer", async () => {
   const property = fc.property(anyTensors, fc.nat(7), fc.string(), (tensors, offset, note) => {
     const shifted = Buffer.concat([Buffer.alloc(offset), encode(tensors, { note })]).subarray(offset);
     assert.deepEqual(decode(shifted), { fields: { note }, tensors });
   });
-  fc.assert(property, { seed: 1 });
+  await fc.assert(property, { seed: 1 });
 });
 
-test("a file that is cut short is never read", () => {
+test("a file that is cut short is never read", async () => {
   const property = fc.property(anyTensors, fc.nat(), (tensors, cut) => {
     const file = encode(tensors);
     assert.throws(() => decode(file.subarray(0, cut % file.length)), { code: "unreadable" });
   });
-  fc.assert(property, { seed: 1 });
+  await fc.assert(property, { seed: 1 });
 });
 
 test("each way to give a tensor has its dtype and shape", () => {

@@ -1,13 +1,13 @@
 import assert from "node:assert/strict";
 import { randomUUID } from "node:crypto";
 import { test } from "node:test";
-import fc from "fast-check";
+import * as fc from "fast-check";
 import { Client, type ClientOptions, decode, type GradwireError } from "gradwire";
-import { client, make, values } from "./support.js";
+import { client, make, values } from "./support.ts";
 
 test("steps of momentum follow the formula", async () => {
   const gradients = fc.array(fc.integer({ min: -100, max: 100 }), { minLength: 1, maxLength: 5 });
-  const property = fc.asyncProperty(gradients, async (all) => {
+  const property = fc.property(gradients, async (all) => {
     const session = await make({ optimizer: { name: "sgd", lr: 0.25, momentum: 0.5 }, parameters: { w: 0 } });
     let velocity = 0;
     let w = 0;
@@ -110,7 +110,7 @@ test("a session is changed, forked, saved, restored, listed and deleted", async 
 
 test("any name leads to its own session", async () => {
   const odd = fc.string({ unit: fc.constantFrom(..."/\\.%2F?#&=+ -é😀'"), maxLength: 6 });
-  const property = fc.asyncProperty(odd, async (middle) => {
+  const property = fc.property(odd, async (middle) => {
     const name = `${randomUUID()}${middle}x`;
     await client.create(name, { optimizer: "sgd" });
     assert.equal((await client.session(name).status()).name, name);

@@ -7,7 +7,7 @@ import { createServer, type IncomingMessage, request, type ServerResponse } from
 import type { AddressInfo } from "node:net";
 import { buffer } from "node:stream/consumers";
 import type { TestContext } from "node:test";
-import fc from "fast-check";
+import * as fc from "fast-check";
 import { Client, floats, type Session, type Settings, type Tensors } from "gradwire";
 
 assert(process.env.GRADWIRE_URL, "set GRADWIRE_URL to a server that the tests may fill with sessions");

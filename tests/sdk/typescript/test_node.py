@@ -30,9 +30,9 @@ def test_its_own_tests_pass(packed, server):
 
 def test_the_manuals_code_compiles_and_runs(project, server):
     (project / "manual.ts").write_text("\n".join(blocks(ROOT / "docs/typescript.md", "ts")))
-    strict = ["--strict", "--noUncheckedIndexedAccess", "--skipDefaultLibCheck"]
+    strict = ["--strict", "--noUncheckedIndexedAccess", "--skipDefaultLibCheck", "--noEmit"]
     run(SOURCE / "node_modules/.bin/tsc", *strict, "--module", "nodenext", "manual.ts", cwd=project)
-    printed = run("node", "manual.js", cwd=project, GRADWIRE_URL=server.url)
+    printed = run("node", "manual.ts", cwd=project, GRADWIRE_URL=server.url)
     assert printed.splitlines() == ["200 1.00 2.00 3.00", "the session is at version 200", "3.00"]
 
 

@@ -6,18 +6,15 @@ import { Download, type Outgoing, type Received } from "./messages.js";
 
 const LEAST_BYTES = 1 << 16;
 
+export function suitsNode({ body }: Outgoing): boolean {
+  // A bundler may give a page a `process`, but not one with this function.
+  const isNode = globalThis.process?.getBuiltinModule !== undefined;
+  return isNode && body !== undefined && body.length >= LEAST_BYTES;
+}
+
 /** Node's modules are looked up rather than imported, so that browsers and bundlers never meet them. */
-export function suitsNode({ body, url }: Outgoing): boolean {
-  const isLarge = body !== undefined && body.length >= LEAST_BYTES;
-  return isLarge && globalThis.process?.getBuiltinModule?.(moduleFor(url)) !== undefined;
-}
-
-function moduleFor(url: string): "node:http" | "node:https" {
-  return url.startsWith("https:") ? "node:https" : "node:http";
-}
-
 export function overNode({ method, url, headers, body, timeoutS, signal }: Outgoing): Promise<Received> {
-  const http = process.getBuiltinModule(moduleFor(url));
+  const http = process.getBuiltinModule(url.startsWith("https:") ? "node:https" : "node:http");
   return new Promise((resolve, reject) => {
     const request = http.request(url, { method, headers, signal, timeout: timerMs(timeoutS) });
     request.on("timeout", () => request.destroy(new Error("timed out")));
