@@ -2,7 +2,7 @@
 
 import type * as api from "./api.js";
 import { jsonOf } from "./bodies.js";
-import { invalid, kindOf } from "./errors.js";
+import { requireBytes } from "./options.js";
 import { callOf, Routes } from "./routes.js";
 import { type Abortable, type ClientOptions, type Keyed, Server } from "./server.js";
 import { Session } from "./session.js";
@@ -34,9 +34,7 @@ export class Client {
 
   /** Creates a session from a checkpoint's bytes. */
   async restore(name: string, checkpoint: Uint8Array, options: api.IfExists & Keyed = {}): Promise<Session> {
-    if (kindOf(checkpoint) !== "Uint8Array") {
-      throw invalid(`a checkpoint is given as its bytes, in a Uint8Array; got ${kindOf(checkpoint)}`);
-    }
+    requireBytes("a checkpoint", checkpoint);
     const { key, signal, ...query } = options;
     await new Routes(this.#server, name).call("PUT", "/checkpoint", { body: checkpoint, query, key, signal });
     return this.session(name);

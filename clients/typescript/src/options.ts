@@ -1,6 +1,6 @@
-/** Checks of the options that never reach the server, which checks all others. */
+/** Checks of the arguments that the server cannot check, because they never reach it as given. */
 
-import { invalid, quoted } from "./errors.js";
+import { invalid, kindOf, quoted } from "./errors.js";
 
 export function refuseUnknown(rest: object, known: string): void {
   const [unknown] = Object.keys(rest);
@@ -18,5 +18,11 @@ export function requireNotNegative(name: string, value: number): void {
 export function requireHeaderText(what: string, text: string): void {
   if (typeof text !== "string" || !/^[ -~]+$/.test(text)) {
     throw invalid(`${what} is one or more printable ASCII characters`);
+  }
+}
+
+export function requireBytes(what: string, bytes: Uint8Array): void {
+  if (kindOf(bytes) !== "Uint8Array") {
+    throw invalid(`${what} is given as its bytes, in a Uint8Array; got ${kindOf(bytes)}`);
   }
 }

@@ -2,6 +2,7 @@
 
 import { GradwireError, invalid, quoted } from "./errors.js";
 import { type Fields, stringify } from "./json.js";
+import { requireBytes } from "./options.js";
 import {
   asTensor,
   countOf,
@@ -31,7 +32,7 @@ export function encode(tensors: TensorsLike, fields: Fields = {}): Uint8Array {
   const placed = entriesOf(tensors).map(([name, given]) => ({ name, ...asTensor(name, given), start: 0 }));
   // The header keeps the caller's order; the data puts wide types first, which aligns every tensor.
   let size = 0;
-  for (const tensor of [...placed].sort((a, b) => b.data.BYTES_PER_ELEMENT - a.data.BYTES_PER_ELEMENT)) {
+  for (const tensor of placed.toSorted((a, b) => b.data.BYTES_PER_ELEMENT - a.data.BYTES_PER_ELEMENT)) {
     tensor.start = size;
     size += tensor.data.byteLength;
   }
@@ -57,9 +58,7 @@ export function encode(tensors: TensorsLike, fields: Fields = {}): Uint8Array {
 
 /** The fields and tensors of a safetensors file. The tensors are views of it, where their alignment allows. */
 export function decode(file: Uint8Array): { fields: Fields; tensors: Tensors } {
-  if (!ArrayBuffer.isView(file)) {
-    throw invalid("a safetensors file is given as its bytes, in a Uint8Array");
-  }
+  requireBytes("a safetensors file", file);
   if (file[LENGTH_BYTES] !== "{".charCodeAt(0)) {
     throw unreadable("it does not start with an 8-byte length and a JSON header");
   }

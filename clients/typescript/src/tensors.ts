@@ -1,11 +1,14 @@
 /** Tensors as typed arrays with a shape, and the forms in which a caller may give them. */
 
+/// <reference lib="esnext.float16" preserve="true" />
+
 import { invalid, kindOf, quoted } from "./errors.js";
 
 /** Each dtype's safetensors code, and the array that holds it. Where JavaScript has none, it holds the bits. */
 export const DTYPES = {
   float64: { code: "F64", holder: Float64Array },
   float32: { code: "F32", holder: Float32Array },
+  float16: { code: "F16", holder: Float16Array },
   int64: { code: "I64", holder: BigInt64Array },
   int32: { code: "I32", holder: Int32Array },
   int16: { code: "I16", holder: Int16Array },
@@ -15,7 +18,6 @@ export const DTYPES = {
   uint16: { code: "U16", holder: Uint16Array },
   uint8: { code: "U8", holder: Uint8Array },
   bool: { code: "BOOL", holder: Uint8Array },
-  float16: { code: "F16", holder: Uint16Array },
   bfloat16: { code: "BF16", holder: Uint16Array },
   float8_e4m3fn: { code: "F8_E4M3", holder: Uint8Array },
   float8_e4m3fnuz: { code: "F8_E4M3FNUZ", holder: Uint8Array },
@@ -113,8 +115,7 @@ function asFloat64(name: string, values: readonly unknown[]): Float64Array {
 
 function dtypeOf(name: string, array: TypedArray, stated: DType | undefined): DType {
   const kind = kindOf(array);
-  const fitting: DType[] =
-    kind === "Float16Array" ? ["float16"] : DTYPE_NAMES.filter((dtype) => DTYPES[dtype].holder.name === kind);
+  const fitting = DTYPE_NAMES.filter((dtype) => DTYPES[dtype].holder.name === kind);
   const dtype = stated ?? fitting[0];
   if (dtype !== undefined && fitting.includes(dtype)) {
     return dtype;

@@ -212,6 +212,22 @@ test("the rounding of a 16-bit model is not taken for learning", async () => {
   assert.deepEqual(values(await session.parameters({ dtype: "float32" })), [1 + 2 ** -11]);
 });
 
+test("a site may hand back 16-bit floats, and a frozen one is compared by its value", async () => {
+  const parameters = { w: Float16Array.of(1, 2), base: Float16Array.of(3) };
+  const session = await make({ federation: { quorum: 1 }, parameters, frozen: ["base"] });
+  const { site, warnings } = watched(session);
+  const round = await next(site.rounds({ client: "a" }));
+  const base = { dtype: "bfloat16", shape: [1], data: Uint16Array.of(0x4040) } as const; // The bits of 3.
+  assert(await round.submit({ w: Float16Array.of(1.5, 4), base }));
+  assert.deepEqual([values(await session.parameters({ dtype: "float32" })), warnings], [[1.5, 4], []]);
+});
+
+test("a tied weight that has diverged is refused as not finite", async () => {
+  const session = await make({ federation: { quorum: 1 }, tied: { head: "w" } });
+  const round = await next(session.rounds({ client: "a" }));
+  await assert.rejects(round.submit(train(round, Number.NaN)), { code: "not_finite" });
+});
+
 test("a flat array takes its shape, a tied weight goes once, and a frozen one stays", async () => {
   const parameters = { w: [[1, 2]], base: [3] };
   const session = await make({
@@ -251,6 +267,7 @@ test("a signal ends the wait, and a wrong call is refused", async () => {
   await assert.rejects(session.rounds({ client: "c", signal }).next(), { name: "TimeoutError" });
   await assert.rejects(session.rounds().next(), /needs the option `client`/);
   await assert.rejects(session.rounds("a" as RoundsOptions).next(), /takes options/);
+  await assert.rejects(session.rounds(null as never).next(), /takes options/);
   await assert.rejects(session.rounds({ secure: true } as RoundsOptions).next(), /no option "secure"/);
   await assert.rejects((await make()).rounds({ client: "a" }).next(), /is not federated/);
 });

@@ -7,6 +7,7 @@ import { decode, encode, floats, type TensorsLike } from "gradwire";
 const HOLDERS = [
   ["float64", Float64Array],
   ["float32", Float32Array],
+  ["float16", Float16Array],
   ["bfloat16", Uint16Array],
   ["int64", BigInt64Array],
   ["int8", Int8Array],
@@ -36,6 +37,13 @@ test("a file that is cut short is never read", async () => {
     assert.throws(() => decode(file.subarray(0, cut % file.length)), { code: "unreadable" });
   });
   await fc.assert(property, { seed: 1 });
+});
+
+test("a file is given as its bytes", () => {
+  const { buffer } = encode({});
+  for (const file of [buffer, new Uint16Array(buffer), new DataView(buffer)]) {
+    assert.throws(() => decode(file as never), { code: "invalid", message: /in a Uint8Array; got/ });
+  }
 });
 
 test("each way to give a tensor has its dtype and shape", () => {
@@ -81,9 +89,9 @@ test("a wrong tensor is refused by name", () => {
 
 test("floats gives a tensor's own array, and never bits or a wrong name", () => {
   const { tensors } = decode(
-    encode({ w: [1], half: { dtype: "float16", shape: [], data: Uint16Array.of(1) } }),
+    encode({ w: [1], half: { dtype: "bfloat16", shape: [], data: Uint16Array.of(1) } }),
   );
   assert.equal(floats(tensors, "w"), tensors.w?.data);
-  assert.throws(() => floats(tensors, "half"), /is float16; ask for it with/);
+  assert.throws(() => floats(tensors, "half"), /is bfloat16; ask for it with/);
   assert.throws(() => floats(tensors, "toString"), /no tensor "toString" among \["w", "half"\]/);
 });

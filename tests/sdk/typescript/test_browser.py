@@ -1,4 +1,4 @@
-"""The example page in Chromium, as a site beside the example's Python sites."""
+"""The example page as a site beside the example's Python sites, and the client's calls from a page."""
 
 import re
 import runpy
@@ -10,6 +10,7 @@ from playwright.sync_api import expect
 
 import gradwire
 from tests.service.static import conftest as chromium
+from tests.service.static import marionette
 from tests.support.processes import Process, eventually
 from tests.support.typescript import SOURCE
 
@@ -91,6 +92,20 @@ def test_a_large_step_from_a_page_applies_once_after_a_lost_reply(page, study):
         [study.url, study.key],
     )
     assert (lost, stepped) == ([200], [True, 1, [-2]])
+
+
+@marionette.needs_firefox
+def test_a_step_of_16_bit_floats_from_firefox(study, tmp_path):
+    program = """async (url, api_key) => {
+      const { Client } = await import("/dist/index.js");
+      const settings = { optimizer: { name: "sgd", lr: 1 }, parameters: { w: Float16Array.of(1, 2) } };
+      const session = await new Client(url, { api_key }).create("halves", settings);
+      const { parameters } = await session.step({ w: Float16Array.of(0.5, 4) });
+      return [parameters.w.dtype, ...parameters.w.data];
+    }"""
+    with marionette.launch(tmp_path / "profile") as firefox:
+        firefox.call("Navigate", url=study.link.partition("#")[0])
+        assert firefox.evaluate(f"({program})(...arguments)", study.url, study.key) == ["float16", 0.5, -2]
 
 
 def test_the_page_shows_a_refusal_as_text(page, study):

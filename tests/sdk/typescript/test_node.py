@@ -53,7 +53,7 @@ def test_files_agree_with_the_official_library(script, tmp_path):
     for name, tensor in tensors.items():
         assert (ours[name].dtype, ours[name].shape) == (tensor.dtype, tensor.shape)
         assert ours[name].double().tolist() == tensor.double().tolist()
-        is_bits = tensor.is_floating_point() and tensor.itemsize < 4
+        is_bits = name.startswith(("bfloat16", "float8"))
         held = tensor.view(getattr(torch, f"uint{8 * tensor.itemsize}")) if is_bits else tensor
         assert seen[name] == [str(tensor.dtype).removeprefix("torch."), held.flatten().tolist()]
 

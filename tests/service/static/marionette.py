@@ -1,11 +1,15 @@
 """Drives a stock Firefox by its own Marionette protocol. Playwright needs a build of its own."""
 
 import json
+import shutil
 import socket
 from contextlib import contextmanager
 
+import pytest
+
 from tests.support.processes import Process, eventually
 
+_PROGRAM = shutil.which("firefox-esr") or shutil.which("firefox")
 _PREFERENCES = {
     "marionette.port": 0,
     # The pages are at 127.0.0.1, so with this Firefox can reach nothing else.
@@ -14,6 +18,8 @@ _PREFERENCES = {
 }
 _ELEMENT = "element-6066-11e4-a52e-4f735466cecf"
 ENTER = "\ue007"
+
+needs_firefox = pytest.mark.skipif(not _PROGRAM, reason="Firefox is not on PATH")
 
 
 class Firefox:
@@ -41,8 +47,8 @@ class Firefox:
         assert error is None, error
         return result.get("value") if isinstance(result, dict) else result
 
-    def evaluate(self, expression):
-        return self.call("ExecuteScript", script=f"return {expression}", args=[])
+    def evaluate(self, expression, *arguments):
+        return self.call("ExecuteScript", script=f"return {expression}", args=arguments)
 
     def _find(self, xpath):
         return self.call("FindElement", using="xpath", value=xpath)[_ELEMENT]
@@ -60,11 +66,11 @@ class Firefox:
 
 
 @contextmanager
-def launch(program, folder):
+def launch(folder):
     folder.mkdir()
     lines = [f"user_pref({json.dumps(name)}, {json.dumps(value)});" for name, value in _PREFERENCES.items()]
     (folder / "user.js").write_text("\n".join(lines))
-    arguments = [program, "--headless", "--marionette", "--no-remote", "--profile", folder]
+    arguments = [_PROGRAM, "--headless", "--marionette", "--no-remote", "--profile", folder]
     with Process(arguments, folder / "firefox.log", {"HOME": str(folder)}):
         announced = folder / "MarionetteActivePort"
         port = eventually(lambda: announced.exists() and announced.read_text(), 120, "Firefox's start-up")

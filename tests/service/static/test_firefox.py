@@ -1,16 +1,12 @@
 """One visit in Firefox, through every view."""
 
-import shutil
 import signal
-
-import pytest
 
 from tests.service.static import marionette
 from tests.service.static.marionette import ENTER
 from tests.service.static.parts import KEY, MARKUP
 from tests.support.processes import Server
 
-PROGRAM = shutil.which("firefox-esr") or shutil.which("firefox")
 # How many pixels of the first chart have the first session's colour.
 LINE_PIXELS = """(() => {
   const canvas = document.querySelector("canvas");
@@ -19,12 +15,12 @@ LINE_PIXELS = """(() => {
 })()"""
 
 
-@pytest.mark.skipif(not PROGRAM, reason="Firefox is not on PATH")
+@marionette.needs_firefox
 def test_a_visit(tmp_path):
     with (
         Server(tmp_path, "--device", "numpy", env={"GRADWIRE_API_KEY": KEY}) as server,
         server.client() as client,
-        marionette.launch(PROGRAM, tmp_path / "profile") as firefox,
+        marionette.launch(tmp_path / "profile") as firefox,
     ):
         session = client.create(MARKUP, optimizer={"name": "sgd", "lr": 1}, parameters={"w": 0})
         for loss in (9, 3, 1):

@@ -2,7 +2,7 @@
 
 import type { Read, Status } from "../api.js";
 import { nowS } from "../clock.js";
-import { GradwireError, invalid, quoted } from "../errors.js";
+import { GradwireError, invalid, kindOf, quoted } from "../errors.js";
 import { refuseUnknown, requireNotNegative } from "../options.js";
 import { ONLY_LOOKING, Routes, waitUntil } from "../routes.js";
 import type { Abortable } from "../server.js";
@@ -19,7 +19,7 @@ export interface RoundsOptions extends Abortable {
 }
 
 export async function* rounds(session: Routes, options: RoundsOptions): AsyncGenerator<Round, void> {
-  if (typeof options !== "object") {
+  if (kindOf(options) !== "Object") {
     throw invalid('rounds() takes options, as in rounds({ client: "site-a" })');
   }
   const { client, until_version = Infinity, timeout_s = Infinity, signal, ...rest } = options;

@@ -103,8 +103,14 @@ export class Upload {
   }
 }
 
+/** NaN equals NaN here, so that the server refuses a diverged tensor for what it is. */
 function areEqual(one: Tensor, other: Tensor): boolean {
-  return one.data.every((value, index) => Number(value) === Number(other.data[index]));
+  const others = widened(other).data;
+  return widened(one).data.every((value, index) => {
+    const first = Number(value);
+    const second = Number(others[index]);
+    return first === second || Object.is(first, second);
+  });
 }
 
 function difference(name: string, trained: Tensor, before: Tensor): Tensor {
