@@ -35,11 +35,11 @@ export class Routes {
   readonly #path: string;
   readonly #query: { name?: string };
 
-  /** `patience` goes with every call: a participant waits out an outage, until it is aborted. */
+  /** `everyCall` is added to each call. With it a participant waits out an outage, until it is aborted. */
   constructor(
     readonly server: Server,
     readonly name: string,
-    readonly patience: Pick<Call, "outageS" | "signal"> = {},
+    readonly everyCall: Pick<Call, "outageS" | "signal"> = {},
   ) {
     // A URL cannot hold half of a surrogate pair, and would name another session.
     if (typeof name !== "string" || ["", ".", ".."].includes(name) || /\p{Surrogate}/u.test(name)) {
@@ -53,7 +53,7 @@ export class Routes {
 
   call(method: Method, suffix: Suffix, call: Call): Promise<Received> {
     const query = { ...call.query, ...this.#query };
-    return this.server.call(method, this.#path + suffix, { ...call, ...this.patience, query });
+    return this.server.call(method, this.#path + suffix, { ...call, ...this.everyCall, query });
   }
 
   async json<Reply>(method: Method, suffix: Suffix, call: Call): Promise<Reply> {

@@ -1,11 +1,11 @@
-/** Where the service is, and how patient to be with it. */
+/** Calls to the service, with their keys and retries. */
 
-import { jsonOf, textOf } from "./bodies.js";
+import { addressOf, DEFAULT_URL, queryOf } from "./address.js";
 import { nowS, sleep } from "./clock.js";
-import { GradwireError, invalid, quoted } from "./errors.js";
-import type { Fields } from "./json.js";
+import { GradwireError } from "./errors.js";
 import { Keys } from "./keys.js";
 import { refuseUnknown, requireHeaderText, requireNotNegative } from "./options.js";
+import { isTemporary, refusalIn } from "./refusals.js";
 import { MEDIA_TYPE } from "./safetensors.js";
 import { overFetch } from "./transport/fetch.js";
 import type { Outgoing, Received } from "./transport/messages.js";
@@ -44,14 +44,11 @@ export interface Call extends Keyed {
   outageS?: number;
 }
 
-const DEFAULT_URL = "http://127.0.0.1:8750";
 const FIRST_CONTACT_S = 5;
 const FIRST_PAUSE_S = 0.02;
 const LONGEST_PAUSE_S = 1;
 const FIRST_NOTICE_S = 2;
 const NOTICE_EVERY_S = 60;
-const TRY_AGAIN = [408, 429, 502, 503, 504];
-const OF_GATEWAYS: Record<number, string> = { 401: "unauthorized", 403: "forbidden", 413: "too_large" };
 
 export class Server {
   readonly url: string;
@@ -149,8 +146,8 @@ export class Server {
     if (received.status < 300) {
       return received;
     }
-    const error = problemIn(received) ?? this.#gatewayRefusal(received);
-    if (!TRY_AGAIN.includes(received.status)) {
+    const error = refusalIn(received, this.url);
+    if (!isTemporary(received)) {
       throw error;
     }
     return { error, retryAfterS: received.retryAfterS };
@@ -169,53 +166,8 @@ export class Server {
     const hint = this.#reached ? "" : `; is \`gradwire serve\` running there${flags}?`;
     return new GradwireError("unavailable", `no answer from ${this.url} (${reason})${hint}`);
   }
-
-  /** A gateway's 404 or 409 says nothing about a session, so it does not get the API's code. */
-  #gatewayRefusal(received: Received): GradwireError {
-    const { status } = received;
-    const code = TRY_AGAIN.includes(status) ? "unavailable" : (OF_GATEWAYS[status] ?? "internal");
-    const message = `${this.url} answered ${status}, and not as gradwire would: ${quoted(textOf(received))}`;
-    return new GradwireError(code, message, { status });
-  }
-}
-
-function problemIn(received: Received): GradwireError | undefined {
-  if (received.mediaType !== "application/problem+json") {
-    return undefined;
-  }
-  try {
-    const problem = jsonOf<Fields>(received);
-    const { code, detail } = problem;
-    const isOurs = typeof code === "string" && typeof detail === "string";
-    return isOurs ? new GradwireError(code, detail, problem) : undefined;
-  } catch {
-    return undefined; // A gateway has problems of its own.
-  }
 }
 
 function variable(name: string): string | undefined {
   return globalThis.process?.env?.[name];
-}
-
-function addressOf(given: string): string {
-  // The message leaves the address out, since it may hold a password.
-  const wrong = invalid(
-    `the server's address is text such as ${DEFAULT_URL}; a key goes in the option api_key`,
-  );
-  let url: URL;
-  try {
-    url = new URL(given.includes("://") ? given : `http://${given.trim()}`);
-  } catch {
-    throw wrong;
-  }
-  const hasMore = url.username || url.password || url.search || url.hash;
-  if (!["http:", "https:"].includes(url.protocol) || hasMore) {
-    throw wrong;
-  }
-  return url.origin + url.pathname.replace(/\/+$/, "");
-}
-
-function queryOf(query: object): string {
-  const given = Object.entries(query).filter(([, value]) => value !== undefined && value !== null);
-  return given.length ? `?${new URLSearchParams(given)}` : "";
 }

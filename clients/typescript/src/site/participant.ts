@@ -6,7 +6,7 @@ import { GradwireError, invalid, kindOf, quoted } from "../errors.js";
 import { refuseUnknown, requireNotNegative } from "../options.js";
 import { ONLY_LOOKING, Routes, waitUntil } from "../routes.js";
 import type { Abortable } from "../server.js";
-import { Round, type Seat } from "./round.js";
+import { type Offer, Round } from "./round.js";
 import { admits, type SiteStatus, usable } from "./status.js";
 
 export interface RoundsOptions extends Abortable {
@@ -46,7 +46,7 @@ class Participant {
   readonly #timeoutS: number;
   #status: SiteStatus;
   /** Its last round, and how that went. */
-  #seat: Seat | undefined;
+  #offer: Offer | undefined;
 
   constructor(routes: Routes, status: SiteStatus, lastVersion: number, timeoutS: number) {
     this.#routes = routes;
@@ -62,14 +62,14 @@ class Participant {
       return undefined;
     }
     const { version, round, turn, mode } = this.#status;
-    this.#seat = {
+    this.#offer = {
       // An elastic client's own parameters may be older than the status, and a read may be newer.
       version: Math.max(base.version, version),
       round: round ? (base.round ?? round.number) : undefined,
       turn: base.turn ?? turn,
-      pulled: mode === "elastic" ? this.#seat?.pulled : undefined,
+      pulled: mode === "elastic" ? this.#offer?.pulled : undefined,
     };
-    return new Round(this.#routes, this.#status, base, this.#seat);
+    return new Round(this.#routes, this.#status, base, this.#offer);
   }
 
   async #nextBase(endS: number): Promise<Read | undefined> {
@@ -81,7 +81,7 @@ class Participant {
     while (true) {
       const status = await this.#nextStatus(turn, endS);
       if (status.id !== this.#status.id) {
-        this.#seat = undefined; // Nothing of a replaced session carries over.
+        this.#offer = undefined; // Nothing of a replaced session carries over.
       }
       this.#status = status;
       if (status.version >= this.#lastVersion) {
@@ -119,26 +119,28 @@ class Participant {
 
   /** What follows the round that this client is in, if it is likely to want that next. */
   async #resultOfRound(endS: number): Promise<Read | undefined> {
-    const seat = this.#seat;
+    const offer = this.#offer;
     const { mode, settings } = this.#status;
-    if (seat?.outcome !== "accepted" || mode !== "rounds" || settings.federation.sample) {
+    if (offer?.outcome !== "accepted" || mode !== "rounds" || settings.federation.sample) {
       return undefined;
     }
-    const polled = await this.#routes.poll({ turn: seat.turn, until_version: this.#untilVersion }, endS);
-    return polled && polled.version > seat.version ? polled : undefined;
+    const polled = await this.#routes.poll({ turn: offer.turn, until_version: this.#untilVersion }, endS);
+    return polled && polled.version > offer.version ? polled : undefined;
   }
 
   /** It was offered the open round, and has not contributed to it. */
   #sitsOut(): boolean {
-    const seat = this.#seat;
+    const offer = this.#offer;
     const { version, round } = this.#status;
-    return seat !== undefined && !seat.outcome && seat.version === version && seat.round === round?.number;
+    return (
+      offer !== undefined && !offer.outcome && offer.version === version && offer.round === round?.number
+    );
   }
 
   /** What to train from, or undefined if the cohort, the config or the tensors may have changed since the status. */
   async #baseFor(status: SiteStatus, polled: Read | undefined): Promise<Read | undefined> {
     // In elastic mode a client goes on from its own parameters, but the owner may set a frozen tensor.
-    const pulled = status.mode === "elastic" ? this.#seat?.pulled : undefined;
+    const pulled = status.mode === "elastic" ? this.#offer?.pulled : undefined;
     const own = Object.entries(pulled?.parameters ?? {}).filter(([name]) => !status.tensors[name]?.frozen);
     if (pulled && own.length === Object.keys(status.tensors).length) {
       return pulled;

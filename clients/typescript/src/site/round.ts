@@ -8,8 +8,8 @@ import type { Tensors, TensorsLike } from "../tensors.js";
 import type { SiteStatus } from "./status.js";
 import { Upload } from "./upload.js";
 
-/** Where a round was offered. The round adds how it went, and the loop reads that. */
-export interface Seat {
+/** A round that was offered to a site. `Round` adds how it went, and the loop reads that. */
+export interface Offer {
   version: number;
   round: number | undefined;
   turn: string;
@@ -30,13 +30,13 @@ export class Round {
   readonly config: unknown;
   readonly #routes: Routes;
   readonly #status: SiteStatus;
-  readonly #seat: Seat;
+  readonly #offer: Offer;
   readonly #upload: Upload;
 
-  constructor(routes: Routes, status: SiteStatus, base: Read, seat: Seat) {
+  constructor(routes: Routes, status: SiteStatus, base: Read, offer: Offer) {
     this.#routes = routes;
     this.#status = status;
-    this.#seat = seat;
+    this.#offer = offer;
     this.#upload = new Upload(status, base.parameters, routes.server.warn);
     this.parameters = this.#upload.start;
     this.version = base.version;
@@ -57,12 +57,12 @@ export class Round {
       if (!(await this.#isLate(error))) {
         throw error;
       }
-      this.#seat.outcome = "late";
-      this.#seat.pulled = undefined; // After a rewind, an elastic client starts from the session again.
+      this.#offer.outcome = "late";
+      this.#offer.pulled = undefined; // After a rewind, an elastic client starts from the session again.
       return false;
     }
-    this.#seat.outcome = "accepted";
-    this.#seat.pulled = this.#status.mode === "elastic" ? reply : undefined;
+    this.#offer.outcome = "accepted";
+    this.#offer.pulled = this.#status.mode === "elastic" ? reply : undefined;
     return true;
   }
 

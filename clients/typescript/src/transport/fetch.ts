@@ -8,14 +8,12 @@ const SLOWEST_BYTES_PER_S = 4096;
 
 export async function overFetch(outgoing: Outgoing, send: typeof fetch): Promise<Received> {
   const { method, url, headers, body, timeoutS, signal } = outgoing;
-  const controller = new AbortController();
-  const follow = () => controller.abort(signal?.reason);
+  const timeout = new AbortController();
   let timer: ReturnType<typeof setTimeout> | undefined;
   const allow = (seconds: number) => {
     clearTimeout(timer);
-    timer = setTimeout(() => controller.abort(new Error("timed out")), timerMs(seconds));
+    timer = setTimeout(() => timeout.abort(new Error("timed out")), timerMs(seconds));
   };
-  signal?.addEventListener("abort", follow);
   try {
     // The progress of an upload cannot be seen, so it gets the time that the slowest would need.
     allow(timeoutS + (body?.length ?? 0) / SLOWEST_BYTES_PER_S);
@@ -23,7 +21,7 @@ export async function overFetch(outgoing: Outgoing, send: typeof fetch): Promise
       method,
       headers,
       body: body as BodyInit | undefined,
-      signal: controller.signal,
+      signal: signal ? AbortSignal.any([signal, timeout.signal]) : timeout.signal,
       cache: "no-store", // A browser's cache makes a request wait for an equal one, which may be a long poll.
       redirect: "error", // A redirect may turn a write into a GET.
     });
@@ -39,6 +37,5 @@ export async function overFetch(outgoing: Outgoing, send: typeof fetch): Promise
     }
   } finally {
     clearTimeout(timer);
-    signal?.removeEventListener("abort", follow);
   }
 }
