@@ -1,10 +1,10 @@
 // One quantity against the version, for one session or several.
 
+import { lastValue } from "./curves.js";
 import { fill, h, named } from "./dom.js";
 import { compact, count, number } from "./format.js";
 import { drawMarks, marksNear } from "./marks.js";
-import { lastValue } from "./run.js";
-import { labels, LINEAR, LOG, range, smoothed } from "./scale.js";
+import { LINEAR, LOG, labels, range, smoothed } from "./scale.js";
 
 const HEIGHT = 210;
 const MOST_NOTES = 4;

@@ -1,9 +1,9 @@
 // A chart for each quantity that some sessions recorded, or one for all the metrics that pass a filter.
 
 import { Chart } from "./chart.js";
+import { curveTitles, isMetric } from "./curves.js";
 import { filterField, h, matcher } from "./dom.js";
 import { count } from "./format.js";
-import { curveTitles, isMetric } from "./run.js";
 
 // Each has enough contrast on both the light and the dark background.
 const COLORS = ["#5b6cf0", "#e8792b", "#14a38b", "#dc4f86", "#a561e0", "#2b9fd9", "#b39215", "#7f8aa3"];

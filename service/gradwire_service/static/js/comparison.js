@@ -2,11 +2,12 @@
 
 import { swatch } from "./chart.js";
 import { Charts, colorOf } from "./charts.js";
+import { curveTitles, lastValue } from "./curves.js";
 import { badge, fill, h, named, table } from "./dom.js";
 import { count } from "./format.js";
 import { poll } from "./poll.js";
 import { sessionLink } from "./route.js";
-import { curveTitles, lastValue, Run } from "./run.js";
+import { Run } from "./run.js";
 
 const COLUMNS = 5;
 

@@ -1,10 +1,11 @@
 // The sessions, a page at a time: the server searches and pages, so their number does not matter.
 
-import { now, request } from "./api.js";
+import { request } from "./api.js";
 import { fill, h, named } from "./dom.js";
 import { count, duration, plural } from "./format.js";
 import { poll } from "./poll.js";
 import { compared, comparisonLink, parameters, sessionLink } from "./route.js";
+import { now } from "./time.js";
 
 const PAGE = 100;
 const LIVE_S = 6;

@@ -1,7 +1,6 @@
 // One session.
 
 import * as actions from "./actions.js";
-import { now } from "./api.js";
 import { Charts } from "./charts.js";
 import { settingsCard, Tensors } from "./details.js";
 import { badge, fill, h, named, stat } from "./dom.js";
@@ -15,6 +14,7 @@ import { poll } from "./poll.js";
 import { hasRate, rateStat } from "./rate.js";
 import { Run } from "./run.js";
 import { Sources } from "./sources.js";
+import { now } from "./time.js";
 
 function stats({ status, records }) {
   const last = records.at(-1);
@@ -116,14 +116,14 @@ export function session(name, signal) {
     fill(badges, status && badgesOf(status));
     fill(buttons, status && buttonsOf(status));
     if (!status) return;
-    const { kept, trail } = sources;
-    const marks = [...kept.marks(), ...trail.marks()];
-    fill(source, origin(trail));
+    const { kept, eventLog } = sources;
+    const marks = [...kept.marks(), ...eventLog.marks()];
+    fill(source, origin(eventLog));
     fill(numbers, stats(run));
     showFederation(status, marks);
     charts.show([run], { marks, offer: (place) => kept.offer(place) });
     fill(versions, kept.card(run));
-    events.show(trail);
+    events.show(eventLog);
     fill(settings, settingsCard(status));
     tensors.show(status);
   }

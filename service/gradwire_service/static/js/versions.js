@@ -1,9 +1,9 @@
 // A session's kept versions: as marks on its curves, as a table, and with what can be done to each.
 
-import { now } from "./api.js";
+import { curveTitles, isMetric } from "./curves.js";
 import { badge, card, h, named, table } from "./dom.js";
 import { bytes, count, duration, number, plural } from "./format.js";
-import { curveTitles, isMetric } from "./run.js";
+import { now } from "./time.js";
 
 const MOST_ROWS = 100;
 const NONE = "No version is kept yet. The Keep button keeps one, and the keep setting a series.";

@@ -1,12 +1,12 @@
 // The table of clients, and the curves of some of them.
 
-import { now } from "../api.js";
 import { swatch } from "../chart.js";
 import { Charts, colorOf } from "../charts.js";
+import { curveTitles, lastValue } from "../curves.js";
 import { badge, card, h, named } from "../dom.js";
 import { byName, count, duration, number } from "../format.js";
 import { Pager } from "../pager.js";
-import { curveTitles, lastValue } from "../run.js";
+import { now } from "../time.js";
 
 const PLOTTED_AT_FIRST = 8;
 const METRIC_COLUMNS = 2;

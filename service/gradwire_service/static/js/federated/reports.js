@@ -1,7 +1,7 @@
 // What each site reported of each version: its evaluations, and the metrics of its training.
 
 import { request, sessionPath } from "../api.js";
-import { addPoint, evaluationCurve, metricCurve } from "../run.js";
+import { addPoint, evaluationCurve, metricCurve } from "../curves.js";
 
 // The reply has no pages, so only the newest versions are asked for: as many as have about this many rows.
 const MOST_ROWS = 50_000;

@@ -1,8 +1,9 @@
 // Every client that a federated session has heard of, and how it stands. The status knows only the open
 // round, so this is put together from the history, the sites' reports, the events and the tokens.
 
-import { now, request, sessionPath } from "../api.js";
+import { request, sessionPath } from "../api.js";
 import { byName } from "../format.js";
+import { now } from "../time.js";
 
 const RECENT = 16;
 // Those that the organizer may have to chase come first.
@@ -36,9 +37,9 @@ export class Roster {
     this.signal = signal;
   }
 
-  async refresh({ records }, trail, reports) {
+  async refresh({ records }, eventLog, reports) {
     this.#addVersions(records, reports);
-    for (const event of trail.events) if (event.id > this.#lastEvent) this.#addEvent(event);
+    for (const event of eventLog.events) if (event.id > this.#lastEvent) this.#addEvent(event);
     this.#tokens ??= (await request(this.path, { signal: this.signal })).tokens;
   }
 

@@ -1,8 +1,8 @@
 // The open round: who is in, and when it will close or what it waits for.
 
-import { now } from "../api.js";
 import { h, stat } from "../dom.js";
 import { clock, count, countdown, duration, plural } from "../format.js";
+import { now } from "../time.js";
 
 const PHASES = { keys: "Keys", shares: "Shares", update: "Masked updates", unmask: "Unmasking" };
 
