@@ -4,14 +4,14 @@
 import { request, sessionPath } from "./api.js";
 import { ask } from "./dialog.js";
 import { h, named } from "./dom.js";
-import { count, plural } from "./format.js";
+import { count, joined, plural } from "./format.js";
 import { makeSession } from "./naming.js";
 import { hasRate, rateEntry, scaleEntry } from "./rate.js";
 import { readStatus } from "./run.js";
 
 const UNDO_S = 24 * 3600;
 
-/** The status as it is now, if it is still that session's. The server words its refusal for programs. */
+/** The status as it is now. It refuses a replaced session in plainer words than the server would. */
 async function latest({ name, id }) {
   const status = await readStatus(name);
   if (status.id !== id) throw new Error("Another session has taken this name, so nothing was done.");
@@ -30,7 +30,7 @@ export function changeRate({ status, signal }) {
   ];
   return ask({
     title: "Change the learning rate",
-    text: remarks.filter(Boolean).join(" "),
+    text: joined(remarks, " "),
     fields: [field],
     verb: "Apply",
     signal,
@@ -92,7 +92,7 @@ export function rewind({ status, signal, version }) {
   ];
   return ask({
     title: `Rewind to version ${count(version)}?`,
-    text: remarks.filter(Boolean).join(" "),
+    text: joined(remarks, " "),
     verb: "Rewind",
     danger: true,
     signal,

@@ -18,7 +18,10 @@ export const swatch = (color) => h("span.swatch", { style: { background: color }
 function sample({ color, dash = [] }) {
   if (!dash.length) return swatch(color);
   let end = 0;
-  const stops = dash.map((length, index) => `${index % 2 ? "transparent" : color} 0 ${(end += length)}px`);
+  const stops = dash.map((length, index) => {
+    end += length;
+    return `${index % 2 ? "transparent" : color} 0 ${end}px`;
+  });
   return h("span.swatch.dashed", { style: { background: `repeating-linear-gradient(90deg, ${stops})` } });
 }
 
@@ -87,14 +90,12 @@ export class Chart {
     const columns = smooth ? raw.map(smoothed) : raw;
     const hidden = this.#lines.reduce((sum, { y }) => sum + y.filter((value) => value <= 0).length, 0);
     const log = chosenLog.get(this.key) ?? (!hidden && /loss|gradient_norm/i.test(this.key));
-    const scale = (this.#scale = log ? LOG : LINEAR);
+    this.#scale = log ? LOG : LINEAR;
     this.log.ariaPressed = log;
     this.smooth.ariaPressed = smooth;
     this.note.textContent = log && hidden ? `${count(hidden)} at or below 0 not drawn` : "";
-    this.#plot.setData([
-      versions,
-      ...columns.map((ys) => ys.map((y) => (y == null ? null : scale.forward(y)))),
-    ]);
+    const place = (value) => (value == null ? null : this.#scale.forward(value));
+    this.#plot.setData([versions, ...columns.map((values) => values.map(place))]);
   }
 
   destroy() {

@@ -36,7 +36,7 @@ export class Charts {
   #limit = METRICS_AT_A_TIME;
   #filter;
   #legend;
-  #together = h("input", { type: "checkbox", onchange: () => this.show(...this.#shown) });
+  #together = h("input", { type: "checkbox", onchange: () => this.#showAgain() });
   #tools = h("div.tools", { hidden: true }, h("label", this.#together, "On one chart"));
   #grid = h("div.charts");
   #empty = h("p.card.hint", { hidden: true });
@@ -45,11 +45,11 @@ export class Charts {
 
   constructor(signal, { label = "Filter metrics", legend = false } = {}) {
     this.#legend = legend;
-    this.#filter = filterField(label, () => this.show(...this.#shown));
+    this.#filter = filterField(label, () => this.#showAgain());
     this.#tools.prepend(this.#filter);
     this.#more.onclick = () => {
       this.#limit += METRICS_AT_A_TIME;
-      this.show(...this.#shown);
+      this.#showAgain();
     };
     addEventListener("themechange", () => this.#charts.forEach((chart) => chart.draw()), { signal });
     signal.addEventListener("abort", () => this.#charts.forEach((chart) => chart.destroy()));
@@ -61,7 +61,9 @@ export class Charts {
     const wanted = this.#wanted(runs);
     this.#grid.hidden = !wanted.length;
     for (const [key, chart] of this.#charts) {
-      if (!wanted.some((each) => each.key === key) && this.#charts.delete(key)) chart.destroy();
+      if (wanted.some((each) => each.key === key)) continue;
+      this.#charts.delete(key);
+      chart.destroy();
     }
     wanted.forEach(({ key, title, legend }, index) => {
       if (this.#charts.has(key)) return;
@@ -69,6 +71,10 @@ export class Charts {
       this.#grid.insertBefore(this.#charts.get(key).element, this.#grid.children[index] ?? null);
     });
     for (const { key, lines } of wanted) this.#charts.get(key).show(lines, annotations);
+  }
+
+  #showAgain() {
+    this.show(...this.#shown);
   }
 
   #wanted(runs) {

@@ -5,8 +5,8 @@ import { h } from "./dom.js";
 const valueOf = (input) => (input.type === "file" ? input.files[0] : input.value);
 
 /** Resolves once it has closed, as it does on `signal`. `act` gets the fields' values, in order. */
-export function ask({ title, text, fields = [], problem = "", verb, danger, required, signal, act }) {
-  if (signal?.aborted) return Promise.resolve();
+export async function ask({ title, text, fields = [], problem = "", verb, danger, required, signal, act }) {
+  if (signal?.aborted) return;
   const inputs = fields.map(({ label, ...properties }) =>
     h("input", { required: true, autocomplete: "off", spellcheck: false, ...properties }),
   );
@@ -22,11 +22,10 @@ export function ask({ title, text, fields = [], problem = "", verb, danger, requ
     h("div.buttons", !required && cancel, submit),
   );
   const dialog = h("dialog", { ariaLabel: title }, form);
-  let acting = false;
   form.onsubmit = async (event) => {
     event.preventDefault();
-    if (acting) return;
-    acting = submit.ariaBusy = true;
+    if (submit.ariaBusy === "true") return;
+    submit.ariaBusy = true;
     alert.textContent = "";
     try {
       await act(...inputs.map(valueOf));
@@ -34,13 +33,12 @@ export function ask({ title, text, fields = [], problem = "", verb, danger, requ
     } catch (error) {
       alert.textContent = error.message;
     }
-    acting = submit.ariaBusy = false;
+    submit.ariaBusy = false;
   };
   signal?.addEventListener("abort", () => dialog.close());
   document.body.append(dialog);
   dialog.showModal();
   inputs[0]?.select();
-  return new Promise((resolve) => {
-    dialog.onclose = () => resolve(dialog.remove());
-  });
+  await new Promise((resolve) => dialog.addEventListener("close", resolve));
+  dialog.remove();
 }

@@ -58,16 +58,12 @@ export const meter = (value, max, label) => h("progress", { max, value, ariaLabe
 
 /** A heading that starts with "#" makes its column one of numbers. */
 export function table(headings, rows) {
-  const cell = (tag, column, content) => h(headings[column][0] === "#" ? `${tag}.number` : tag, content);
-  const head = h(
-    "tr",
-    headings.map((heading, column) => cell("th", column, named(heading.slice(heading[0] === "#")))),
-  );
-  const body = rows.map((row) =>
-    h(
-      "tr",
-      row.map((content, column) => cell("td", column, content)),
-    ),
-  );
-  return h("div.scroll", h("table", h("thead", head), h("tbody", body)));
+  const tagAt = (tag, column) => (headings[column].startsWith("#") ? `${tag}.number` : tag);
+  const row = (tag, contents) => {
+    const cells = contents.map((content, column) => h(tagAt(tag, column), content));
+    return h("tr", cells);
+  };
+  const titles = headings.map((heading) => named(heading.replace(/^#/, "")));
+  const body = rows.map((contents) => row("td", contents));
+  return h("div.scroll", h("table", h("thead", row("th", titles)), h("tbody", body)));
 }

@@ -9,6 +9,9 @@ export const compact = new Intl.NumberFormat("en-US", { notation: "compact", max
 
 export const plural = (value, noun) => `${count(value)} ${noun}${value === 1 ? "" : "s"}`;
 
+/** Leaves out the parts that are false, null or empty. */
+export const joined = (parts, separator) => parts.filter(Boolean).join(separator);
+
 export function number(value, digits = 4) {
   if (value == null) return "–";
   const size = Math.abs(value);
@@ -29,13 +32,12 @@ export function bytes(value) {
   return power ? `${(value / 1024 ** power).toFixed(1)} ${"KMGT"[power - 1]}iB` : `${value} B`;
 }
 
+/** In the largest unit of which it has at least two. */
 export function duration(seconds) {
-  const [unit, length] = [
-    ["d", 86400],
-    ["h", 3600],
-    ["min", 60],
-  ].find(([, s]) => seconds >= 2 * s) ?? ["s", 1];
-  return `${Math.floor(Math.max(0, seconds) / length)} ${unit}`;
+  for (const [unit, lengthS] of Object.entries({ d: 86400, h: 3600, min: 60 })) {
+    if (seconds >= 2 * lengthS) return `${Math.floor(seconds / lengthS)} ${unit}`;
+  }
+  return `${Math.floor(Math.max(0, seconds))} s`;
 }
 
 /** Time that is left, in its two largest units. It is rounded up, so that it never reads 0 too early. */

@@ -2,7 +2,7 @@
 
 import { request } from "./api.js";
 import { fill, h, named } from "./dom.js";
-import { count, duration, plural } from "./format.js";
+import { count, duration, joined, plural } from "./format.js";
 import { poll } from "./poll.js";
 import { compared, comparisonLink, parameters, sessionLink } from "./route.js";
 import { now } from "./time.js";
@@ -11,9 +11,12 @@ const PAGE = 100;
 const LIVE_S = 6;
 const TYPING_MS = 150;
 
-const [search, list, summary, previous, next] = ["search", "sessions", "count", "previous", "next"].map(
-  (id) => document.getElementById(id),
-);
+const search = document.getElementById("search");
+const list = document.getElementById("sessions");
+const summary = document.getElementById("count");
+const previous = document.getElementById("previous");
+const next = document.getElementById("next");
+
 // `wanted` is what the user asked for last, and `shown` what the page in the list answers.
 let wanted = { search: "", cursors: [""] };
 let shown = null;
@@ -40,7 +43,7 @@ function makeRow(name) {
 }
 
 function about({ damaged, optimizer, mode, version }) {
-  return [damaged ? "damaged" : optimizer, mode, `v${count(version)}`].filter(Boolean).join(" · ");
+  return joined([damaged ? "damaged" : optimizer, mode, `v${count(version)}`], " · ");
 }
 
 function draw() {
@@ -64,10 +67,12 @@ function draw() {
   });
 }
 
+const isPaged = () => shown.cursors.length > 1 || page.next !== null;
+
 function drawFooter() {
   const before = (shown.cursors.length - 1) * PAGE;
   const length = page.sessions.length;
-  const paged = before > 0 || page.next !== null;
+  const paged = isPaged();
   const whole = length || !shown.search ? plural(length, "session") : "No name holds that";
   fill(summary, paged ? `${count(before + 1)}–${count(before + length)}` : whole);
   previous.hidden = next.hidden = !paged;
@@ -89,7 +94,7 @@ async function load(onPage) {
   page = answer;
   draw();
   drawFooter();
-  if (!asked.search) onPage(next.hidden ? page.sessions : null);
+  if (!asked.search) onPage(isPaged() ? null : page.sessions);
 }
 
 function turnTo(cursors) {

@@ -12,7 +12,7 @@ export function poll(task, pauseMs, signal) {
   };
   document.addEventListener("visibilitychange", hurry, { signal });
   signal?.addEventListener("abort", hurry);
-  (async () => {
+  async function repeat() {
     while (!signal?.aborted) {
       hurried = false;
       try {
@@ -21,9 +21,14 @@ export function poll(task, pauseMs, signal) {
       } catch (error) {
         if (!signal?.aborted) report(task, error.message);
       }
-      if (!hurried) await new Promise((resolve) => setTimeout((wake = resolve), pauseMs));
+      if (hurried) continue;
+      const pause = Promise.withResolvers();
+      wake = pause.resolve;
+      setTimeout(wake, pauseMs);
+      await pause.promise;
     }
     report(task);
-  })();
+  }
+  repeat();
   return hurry;
 }

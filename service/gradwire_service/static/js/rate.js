@@ -2,7 +2,7 @@
 // works under a schedule, with groups, and where a script sends its own rate.
 
 import { stat } from "./dom.js";
-import { number } from "./format.js";
+import { joined, number } from "./format.js";
 
 /** In the async and elastic modes, contributions move the model without the optimizer. */
 export const hasRate = (status) => !status.mode || status.round !== null;
@@ -27,7 +27,7 @@ export function rateStat(status) {
     lr_scale !== 1 && `scaled by ${number(lr_scale)}`,
     others.length > 0 && `other groups: ${others.map((rate) => number(rate)).join(", ")}`,
   ];
-  return stat("Learning rate", number(first), remarks.filter(Boolean).join(" · "));
+  return stat("Learning rate", number(first), joined(remarks, " · "));
 }
 
 function parsed(text, what) {
@@ -54,8 +54,9 @@ export function rateEntry(status) {
     field: { label: "Learning rate", value: editable(unscaled * lr_scale) },
     scaleFor(text, latest) {
       const scale = parsed(text, "learning rate") / unscaledRates(latest)[0];
-      if (!Number.isFinite(scale))
+      if (!Number.isFinite(scale)) {
         throw new Error("The rate is now 0 before lr_scale, so it cannot be scaled.");
+      }
       return scale;
     },
   };

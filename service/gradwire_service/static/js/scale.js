@@ -10,6 +10,7 @@ function evenTicks(low, high, least = 0) {
   const unit = 10 ** Math.floor(Math.log10(rough));
   const step = Math.max(least, unit * ([1, 2, 5].find((factor) => factor * unit >= rough) ?? 10));
   const first = Math.ceil(low / step);
+  // Adding 0 turns -0 into 0, which would otherwise be labelled with its sign.
   return Array.from({ length: 7 }, (_, index) => (first + index) * step + 0).filter((tick) => tick <= high);
 }
 
@@ -38,11 +39,14 @@ export const LOG = {
 /** An exponential moving average over about a fiftieth of the points. It starts as their plain mean. */
 export function smoothed(values) {
   const span = Math.max(3, values.filter((value) => value != null).length / 50);
-  let [mean, seen] = [0, 0];
+  let mean = 0;
+  let seen = 0;
   return values.map((value) => {
     if (value == null) return null;
-    const weight = 1 / Math.min(++seen, span);
-    return (mean = mean * (1 - weight) + value * weight);
+    seen += 1;
+    const weight = 1 / Math.min(seen, span);
+    mean = mean * (1 - weight) + value * weight;
+    return mean;
   });
 }
 

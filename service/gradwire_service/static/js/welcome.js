@@ -1,6 +1,7 @@
 // What a server with no sessions shows.
 
 import { h } from "./dom.js";
+import { joined } from "./format.js";
 import { importCheckpoint } from "./importing.js";
 import { storedKey } from "./key.js";
 
@@ -16,14 +17,9 @@ function command(text) {
 
 export function welcome() {
   const root = new URL(".", location).href.replace(/\/$/, "");
+  const authorization = storedKey() && '-H "Authorization: Bearer $GRADWIRE_API_KEY"';
   const curl = (flags, path, body) =>
-    [
-      `curl ${flags}${root}/v1/sessions/${path}`,
-      storedKey() && '-H "Authorization: Bearer $GRADWIRE_API_KEY"',
-      `-d '${body}'`,
-    ]
-      .filter(Boolean)
-      .join(" \\\n  ");
+    joined([`curl ${flags}${root}/v1/sessions/${path}`, authorization, `-d '${body}'`], " \\\n  ");
   const create = curl(
     "-X PUT ",
     "demo",

@@ -24,8 +24,9 @@ function attendance(name, roster, isSampled) {
 
 function lastHeard({ latest, refusal }) {
   const ago = ({ time }) => `${duration(now() - time)} ago`;
-  if (refusal)
+  if (refusal) {
     return h("span.refusal", { title: refusal.detail }, `refused ${ago(refusal)}: ${refusal.code}`);
+  }
   if (!latest) return "never";
   return latest.time ? ago(latest) : "this round";
 }
@@ -58,8 +59,8 @@ export class Clients {
     const first = [...reporting].sort(byName).slice(0, PLOTTED_AT_FIRST);
     this.#plotted = this.#chosen ?? first;
     const sites = this.#plotted.map((name) => reports.site(name));
-    const columns = [...curveTitles([...first.map((name) => reports.site(name)), ...sites])];
-    columns.splice(METRIC_COLUMNS);
+    const firstSites = first.map((name) => reports.site(name));
+    const columns = [...curveTitles([...firstSites, ...sites])].slice(0, METRIC_COLUMNS);
     const headings = ["Client", "Now", "Lately", "Last heard", "#Behind", "#Staleness"];
     this.#pager.show(clients, [...headings, ...columns.map(([, title]) => `#${title}`)], (client) => [
       reporting.has(client.name) ? this.#toggle(client.name) : named(client.name),

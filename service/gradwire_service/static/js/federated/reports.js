@@ -18,7 +18,7 @@ function horizon(records) {
 
 export class Reports {
   /** Oldest first. */
-  rows = [];
+  #rows = [];
   #byClient = new Map();
   #sites = new Map();
 
@@ -33,10 +33,16 @@ export class Reports {
     const tooOld = horizon(records);
     const after = Math.max(tooOld, changedFrom - 1);
     const { evaluations } = await request(this.path, { query: { after }, signal: this.signal });
-    this.rows = this.rows.filter(({ version }) => version > tooOld && version <= after).concat(evaluations);
-    const scored = this.rows.filter(({ metrics }) => Object.keys(metrics).length);
+    this.#rows = this.#rows.filter(({ version }) => version > tooOld && version <= after).concat(evaluations);
+    const scored = this.#rows.filter(({ metrics }) => Object.keys(metrics).length);
     this.#byClient = Map.groupBy(scored, ({ client }) => client);
     this.#sites.clear();
+  }
+
+  /** Version → the reports that came with its contributions. */
+  trainingByVersion() {
+    const training = this.#rows.filter(({ kind }) => kind === "training");
+    return Map.groupBy(training, ({ version }) => version);
   }
 
   /** Those that have reported a number. */
@@ -50,8 +56,9 @@ export class Reports {
     const curves = new Map();
     for (const { kind, version, metrics } of this.#byClient.get(name) ?? []) {
       const curveOf = kind === "evaluation" ? evaluationCurve : metricCurve;
-      for (const [metric, value] of Object.entries(metrics))
+      for (const [metric, value] of Object.entries(metrics)) {
         addPoint(curves, curveOf(metric), version, value);
+      }
     }
     this.#sites.set(name, { name, curves });
     return this.#sites.get(name);

@@ -18,7 +18,7 @@ function secureState({ phase, members, awaited }, name, isIn) {
 }
 
 export class Roster {
-  /** The last versions that clients made: {version, round, staleness}, where the last is by client. */
+  /** The last versions that clients made: {version, round, staleness}, with `staleness` a Map by client. */
   recent = [];
   /** Client → {version, time, staleness} of its last contribution that made a version. */
   #latest = new Map();
@@ -107,22 +107,19 @@ export class Roster {
 
   #addVersions(records, reports) {
     const fresh = records.slice(records.findLastIndex(({ version }) => version <= this.#lastVersion) + 1);
-    let trained;
+    let reported;
     for (const { version, round, time, participants, participant_count, staleness } of fresh) {
       this.#lastVersion = version;
-      if (!participants && participant_count === undefined) continue;
       let pairs = participants?.map((name, index) => [name, staleness[index]]);
-      if (!pairs) {
-        // The history only counts the clients of a large round.
-        trained ??= Map.groupBy(
-          reports.rows.filter(({ kind }) => kind === "training"),
-          (row) => row.version,
-        );
-        pairs = trained.get(version)?.map((row) => [row.client, row.staleness]);
+      if (!pairs && participant_count !== undefined) {
+        // The history only counts the clients of a large round, so their names come from their reports.
+        reported ??= reports.trainingByVersion();
+        pairs = reported.get(version)?.map((row) => [row.client, row.staleness]);
       }
       if (!pairs) continue;
-      for (const [name, itsStaleness] of pairs)
+      for (const [name, itsStaleness] of pairs) {
         this.#latest.set(name, { version, time, staleness: itsStaleness });
+      }
       this.recent.push({ version, round, staleness: new Map(pairs) });
       if (this.recent.length > RECENT) this.recent.shift();
     }
@@ -139,10 +136,12 @@ export class Roster {
   }
 
   #addCohort(round, cohort) {
-    const names = Array.isArray(cohort) ? new Set(cohort) : null;
-    names?.forEach((name) => this.#everAsked.add(name));
-    if (cohort === null)
+    if (cohort === null) {
       this.#cohorts.delete(round); // The setting holds again.
-    else this.#cohorts.set(round, names);
+      return;
+    }
+    const names = Array.isArray(cohort) ? new Set(cohort) : null;
+    for (const name of names ?? []) this.#everAsked.add(name);
+    this.#cohorts.set(round, names);
   }
 }

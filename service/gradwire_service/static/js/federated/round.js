@@ -6,14 +6,17 @@ import { now } from "../time.js";
 
 const PHASES = { keys: "Keys", shares: "Shares", update: "Masked updates", unmask: "Unmasking" };
 
-const more = (number, noun) => `${count(number)} more ${noun}${number === 1 ? "" : "s"}`;
+const more = (number, noun) => plural(number, `more ${noun}`);
 
 function timeLeft(deadline) {
   const left = deadline - now();
   return left > 0 ? `in ${countdown(left)}` : "now";
 }
 
-/** `verb` is what happens at the deadline, once `needed` more clients have come; or with `lacking` more. */
+/**
+ * A round, or its first secure phase, that takes in clients. It ends at once with `lacking` more, or at its
+ * deadline if `needed` more have come. `verb` names that end.
+ */
 function gathering({ verb, needed, lacking, deadline, lengthS, noun, isDrawn }) {
   const byQuorum = lacking !== null && more(lacking, noun);
   if (!lengthS) return byQuorum ? stat("Waits for", byQuorum) : stat(verb, "by hand only");
@@ -25,8 +28,9 @@ function gathering({ verb, needed, lacking, deadline, lengthS, noun, isDrawn }) 
   }
   if (lacking !== null && lacking <= needed) return stat("Waits for", byQuorum);
   let then = `then until ${countdown(lengthS)} after the first`;
-  if (deadline !== null)
+  if (deadline !== null) {
     then = deadline > now() ? `then until ${clock(deadline)}` : "its deadline has passed";
+  }
   return stat("Waits for", more(needed, "client"), then);
 }
 
