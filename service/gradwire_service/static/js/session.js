@@ -116,14 +116,14 @@ export function session(name, signal) {
     fill(badges, status && badgesOf(status));
     fill(buttons, status && buttonsOf(status));
     if (!status) return;
-    const { kept, eventLog } = sources;
-    const marks = [...kept.marks(), ...eventLog.marks()];
-    fill(source, origin(eventLog));
+    const { kept, timeline } = sources;
+    const marks = [...kept.marks(), ...timeline.marks()];
+    fill(source, origin(timeline));
     fill(numbers, stats(run));
     showFederation(status, marks);
     charts.show([run], { marks, offer: (place) => kept.offer(place) });
     fill(versions, kept.card(run));
-    events.show(eventLog);
+    events.show(timeline);
     fill(settings, settingsCard(status));
     tensors.show(status);
   }

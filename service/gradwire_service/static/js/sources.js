@@ -1,9 +1,9 @@
 // What a session's own page reads, beside its status and history.
 
 import { request, sessionPath } from "./api.js";
-import { EventLog } from "./eventlog.js";
 import { Reports } from "./federated/reports.js";
 import { Roster } from "./federated/roster.js";
+import { Timeline } from "./timeline.js";
 import { Kept } from "./versions.js";
 
 /** It is for one session, and not for another that takes the name. */
@@ -12,16 +12,16 @@ export class Sources {
 
   constructor({ name, id }, signal) {
     Object.assign(this, { name, id, signal });
-    this.eventLog = new EventLog(name, signal);
+    this.timeline = new Timeline(name, signal);
     this.reports = new Reports(name, signal);
     this.roster = new Roster(name, signal);
   }
 
   async refresh(status, run) {
     this.kept = new Kept(await request(sessionPath(this.name, "/versions"), { signal: this.signal }));
-    await this.eventLog.refresh();
+    await this.timeline.refresh();
     if (!status.mode) return;
     await this.reports.refresh(run);
-    await this.roster.refresh(run, this.eventLog, this.reports);
+    await this.roster.refresh(run, this.timeline, this.reports);
   }
 }

@@ -37,9 +37,9 @@ export class Roster {
     this.signal = signal;
   }
 
-  async refresh({ records }, eventLog, reports) {
+  async refresh({ records }, timeline, reports) {
     this.#addVersions(records, reports);
-    for (const event of eventLog.events) if (event.id > this.#lastEvent) this.#addEvent(event);
+    for (const event of timeline.events) if (event.id > this.#lastEvent) this.#addEvent(event);
     this.#tokens ??= (await request(this.path, { signal: this.signal })).tokens;
   }
 

@@ -17,7 +17,7 @@ const MARKED = new Set([
   "round_abandoned",
 ]);
 
-export class EventLog {
+export class Timeline {
   /** Oldest first. Each has its `text`. */
   events = [];
   /** The latest `created` event, since a backup brings the earlier ones. */
