@@ -92,6 +92,27 @@ def test_a_round_says_when_it_will_close_or_what_it_waits_for(page, visit, make)
     assert session.status()["round"]["last_abandoned"]["participants"] == ["b"]
 
 
+@pytest.mark.parametrize(("button", "verb"), [("Close now", "Close"), ("Abandon", "Abandon")])
+def test_ending_a_round_spares_a_session_that_takes_the_name_at_the_last_moment(
+    page, visit, make, button, verb
+):
+    session = make(federation={"quorum": 2})
+    contribute(session, "old")
+
+    def replace_first(route):
+        contribute(make(federation={"quorum": 2}, if_exists="replace"), "new")
+        route.continue_()
+
+    page.route("**/round", replace_first)
+    visit(session=session.name)
+    page.get_by_role("button", name=button).click()
+    with page.expect_response("**/round") as answer:
+        fill_dialog(page, verb)
+    assert answer.value.status == 409
+    expect(page.get_by_role("dialog").get_by_role("alert")).not_to_be_empty()
+    assert session.status()["round"]["clients"] == ["new"]
+
+
 @pytest.mark.parametrize("federation", [{"mode": "async"}, {"mode": "buffered", "quorum": 1}])
 def test_every_client_is_listed_and_the_stalest_first(page, visit, make, federation):
     session = make(federation=federation)

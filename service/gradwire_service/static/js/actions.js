@@ -121,7 +121,7 @@ function endRound({ status, signal }, action, verb, text) {
     signal,
     async act() {
       if ((await latest(status)).round?.number !== number) throw new Error("That round has ended already.");
-      const body = { action, base_version: status.version };
+      const body = { action, base_version: status.version, session_id: status.id };
       await request(sessionPath(status.name, "/round"), { method: "POST", body });
     },
   });
