@@ -136,6 +136,19 @@ def test_kept_versions_are_marked_and_a_click_on_the_curve_rewinds_or_forks(page
     expect(page.get_by_role("row", name="11 owner Rewound to version 4")).to_be_visible()
 
 
+def test_what_a_click_on_a_curve_offers_ends_when_the_version_is_no_longer_kept(page, visit, make):
+    session = make()
+    for label in ("first", "second", "third"):
+        session.step({"w": [2, 2]}, metrics={"loss": 1})
+        session.keep(label)
+    visit(session=session.name)
+    chart(page, "loss").locator(".u-over").click(position={"x": 5, "y": 100})
+    offer = chart(page, "loss").locator(".offer")
+    expect(offer).to_contain_text("Kept version 1")
+    session.forget("first")
+    expect(offer).to_be_empty()
+
+
 def test_a_refused_rewind_leaves_no_label(page, visit, make):
     session = make()
     session.keep("start")

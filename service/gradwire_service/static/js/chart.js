@@ -37,7 +37,9 @@ export class Chart {
   #scale = LINEAR;
   #zoom = null;
   #marks = [];
-  #offer = null;
+  #picker = null;
+  /** The version that the user picked last. */
+  #picked = null;
 
   constructor(key, title, legend = false) {
     Object.assign(this, { key, title });
@@ -64,11 +66,15 @@ export class Chart {
     this.resizing.observe(this.area);
   }
 
-  /** `lines` are {name, color, dash, x, y}. `offer(version)` gives what to show for a click there. */
-  show(lines, { marks = [], offer = null } = {}) {
+  /**
+   * `lines` are {name, color, dash, x, y}. A click picks the version `picker.nearest(place)`, and
+   * `picker.offer(version)` is then shown under the chart.
+   */
+  show(lines, { marks = [], picker = null } = {}) {
     const sameMarks = JSON.stringify(marks) === JSON.stringify(this.#marks);
     this.#marks = marks;
-    this.#offer = offer;
+    this.#picker = picker;
+    this.#showOffer();
     const identity = (all) => JSON.stringify(all.map(({ name, color }) => [name, color]));
     const sameSeries = identity(lines) === identity(this.#lines);
     if (sameSeries && sameMarks && lines.every((line, index) => line.y === this.#lines[index].y)) return;
@@ -102,6 +108,10 @@ export class Chart {
     this.resizing.disconnect();
     this.#plot?.destroy();
     this.element.remove();
+  }
+
+  #showOffer() {
+    fill(this.offered, this.#picked !== null && this.#picker.offer(this.#picked));
   }
 
   #size() {
@@ -166,7 +176,8 @@ export class Chart {
     this.#plot.over.append(this.tip);
     this.#plot.over.onclick = ({ clientX }) => {
       const left = clientX - this.#plot.over.getBoundingClientRect().left;
-      fill(this.offered, this.#offer?.(this.#plot.posToVal(left, "x")));
+      this.#picked = this.#picker?.nearest(this.#plot.posToVal(left, "x")) ?? null;
+      this.#showOffer();
     };
   }
 

@@ -121,7 +121,7 @@ export function session(name, signal) {
     fill(source, origin(timeline));
     fill(numbers, stats(run));
     showFederation(status, marks);
-    charts.show([run], { marks, offer: (place) => kept.offer(place) });
+    charts.show([run], { marks, picker: kept });
     fill(versions, kept.card(run));
     events.show(timeline);
     fill(settings, settingsCard(status));

@@ -27,11 +27,16 @@ export class Kept {
     });
   }
 
-  /** What a click on a curve at `place` offers. */
-  offer(place) {
-    if (!this.versions.length) return h("span.hint", NONE);
+  /** The kept version that is nearest to `place`, or `place` itself if none is kept. */
+  nearest(place) {
     const distance = (version) => Math.abs(version - place);
-    const version = this.versions.reduce((best, next) => (distance(next) < distance(best) ? next : best));
+    return this.versions.toSorted((a, b) => distance(a) - distance(b))[0] ?? place;
+  }
+
+  /** What can be done with a version that was picked. Nothing, once it is no longer kept. */
+  offer(version) {
+    if (!this.versions.length) return h("span.hint", NONE);
+    if (!this.versions.includes(version)) return null;
     return [h("b", `Kept version ${count(version)}`), this.#badges(version), this.#buttons(version)];
   }
 
