@@ -86,6 +86,24 @@ def test_history_is_read_in_pages_then_only_its_end_and_late_metrics_arrive(page
     assert set(asked[3:]) == {40}
 
 
+def test_a_very_long_history_is_read_whole_only_once(page, visit, make):
+    records = [{"version": version, "time": 0} for version in range(61_000)]
+    asked = []
+
+    def answer(route):
+        after = int(route.request.url.split("after=")[1])
+        asked.append(after)
+        route.fulfill(json={"history": records[after + 1 :], "next": None})
+
+    page.route(re.compile(r"/history\?after=-?\d+$"), answer)
+    session = make()
+    visit(session=session.name)
+    expect(stat(page, "Version")).to_have_text("0")
+    session.step({"w": [0, 0]})
+    expect(stat(page, "Version")).to_have_text("1")
+    assert asked.count(-1) == 1
+
+
 def test_a_replaced_or_deleted_session_shows_nothing_old(page, visit, make):
     make().step({"w": [0, 0]}, metrics={"old": 1})
     visit(session=make(if_exists="keep").name)
@@ -171,6 +189,19 @@ def test_comparison_overlays_the_ticked_sessions(page, visit, make, name):
     expect(pointed_at(page, "loss", 1)).to_have_text(f"version 2{long.name}2")
     short.delete()
     expect(page.get_by_role("row", name=short.name)).to_contain_text("not found")
+
+
+def test_a_damaged_session_does_not_hide_the_others_in_a_comparison(page, visit, make):
+    sound, damaged = make("sound"), make("damaged")
+    sound.step({"w": [0, 0]}, metrics={"loss": 7})
+    problem = {"code": "damaged", "detail": "its head cannot be read"}
+    page.route(re.compile("damaged"), lambda route: route.fulfill(status=500, json=problem))
+    visit(compare=[sound.name, damaged.name])
+    expect(page.get_by_role("row", name=damaged.name).locator(".badge")).to_have_text("damaged")
+    expect(chart(page, "loss").locator(".latest")).to_have_text("7")
+    expect(page.locator("#trouble")).to_be_hidden()
+    page.unroute_all()
+    expect(page.get_by_role("row", name=f"{damaged.name} sgd 0")).to_be_visible()
 
 
 def test_both_losses_are_plotted_among_many_metrics_and_on_one_chart(page, visit, make):

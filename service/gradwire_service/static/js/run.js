@@ -8,8 +8,8 @@ import { curvesOf } from "./curves.js";
 const OVERLAP = 20;
 const SWEEP_EVERY = 5;
 const SWEEP_PAGE = 2000;
-// The server thins old records. Past this many, reading afresh does the same here.
-const MOST_RECORDS = 60_000;
+// The server thins old records. After this many new ones, reading afresh does the same here.
+const MOST_NEW_RECORDS = 50_000;
 
 /** Without `until_version`, asking could make the session draw a cohort. */
 export const readStatus = (name, signal) =>
@@ -26,6 +26,8 @@ export class Run {
   changedFrom = Infinity;
   #byVersion = new Map();
   #id = null;
+  /** How many records the last whole read gave. */
+  #firstCount = null;
   #refreshes = 0;
   #swept = -1;
   #changed = false;
@@ -40,7 +42,8 @@ export class Run {
   async refresh() {
     try {
       const status = await readStatus(this.name, this.signal);
-      if (status.id !== this.#id || this.#byVersion.size > MOST_RECORDS) this.#forget();
+      const newCount = this.records.length - (this.#firstCount ?? 0);
+      if (status.id !== this.#id || newCount > MOST_NEW_RECORDS) this.#forget();
       this.#id = status.id;
       await this.#readHistory();
       await this.readMore(status);
@@ -59,6 +62,7 @@ export class Run {
     this.#byVersion.clear();
     this.records = [];
     this.curves = new Map();
+    this.#firstCount = null;
     this.#swept = -1;
   }
 
@@ -70,6 +74,7 @@ export class Run {
       this.#swept = (await this.#readPage({ after: this.#swept, limit: SWEEP_PAGE })) ?? -1;
     }
     if (this.#changed) this.#rebuild();
+    this.#firstCount ??= this.records.length;
   }
 
   /** Gives the version after which the next page starts, or null at the end. */
