@@ -1,12 +1,13 @@
 import assert from "node:assert/strict";
 import { test } from "node:test";
 import { runInNewContext } from "node:vm";
-import fc from "fast-check";
+import * as fc from "fast-check";
 import { decode, encode, floats, type TensorsLike } from "gradwire";
 
 const HOLDERS = [
   ["float64", Float64Array],
   ["float32", Float32Array],
+  ["float16", Float16Array],
   ["bfloat16", Uint16Array],
   ["int64", BigInt64Array],
   ["int8", Int8Array],
@@ -22,20 +23,27 @@ const anyTensor = fc
 const anyName = fc.oneof(fc.string({ unit: "grapheme" }), fc.constantFrom("__proto__", "constructor", "0"));
 const anyTensors = fc.array(fc.tuple(anyName, anyTensor), { maxLength: 4 }).map(Object.fromEntries);
 
-test("tensors come back with the same bits, from any place in a buffer", () => {
+test("tensors come back with the same bits, from any place in a buffer", async () => {
   const property = fc.property(anyTensors, fc.nat(7), fc.string(), (tensors, offset, note) => {
     const shifted = Buffer.concat([Buffer.alloc(offset), encode(tensors, { note })]).subarray(offset);
     assert.deepEqual(decode(shifted), { fields: { note }, tensors });
   });
-  fc.assert(property, { seed: 1 });
+  await fc.assert(property, { seed: 1 });
 });
 
-test("a file that is cut short is never read", () => {
+test("a file that is cut short is never read", async () => {
   const property = fc.property(anyTensors, fc.nat(), (tensors, cut) => {
     const file = encode(tensors);
     assert.throws(() => decode(file.subarray(0, cut % file.length)), { code: "unreadable" });
   });
-  fc.assert(property, { seed: 1 });
+  await fc.assert(property, { seed: 1 });
+});
+
+test("a file is given as its bytes", () => {
+  const { buffer } = encode({});
+  for (const file of [buffer, new Uint16Array(buffer), new DataView(buffer)]) {
+    assert.throws(() => decode(file as never), { code: "invalid", message: /in a Uint8Array; got/ });
+  }
 });
 
 test("each way to give a tensor has its dtype and shape", () => {
@@ -81,9 +89,9 @@ test("a wrong tensor is refused by name", () => {
 
 test("floats gives a tensor's own array, and never bits or a wrong name", () => {
   const { tensors } = decode(
-    encode({ w: [1], half: { dtype: "float16", shape: [], data: Uint16Array.of(1) } }),
+    encode({ w: [1], half: { dtype: "bfloat16", shape: [], data: Uint16Array.of(1) } }),
   );
   assert.equal(floats(tensors, "w"), tensors.w?.data);
-  assert.throws(() => floats(tensors, "half"), /is float16; ask for it with/);
+  assert.throws(() => floats(tensors, "half"), /is bfloat16; ask for it with/);
   assert.throws(() => floats(tensors, "toString"), /no tensor "toString" among \["w", "half"\]/);
 });

@@ -30,9 +30,9 @@ def test_its_own_tests_pass(packed, server):
 
 def test_the_manuals_code_compiles_and_runs(project, server):
     (project / "manual.ts").write_text("\n".join(blocks(ROOT / "docs/typescript.md", "ts")))
-    strict = ["--strict", "--noUncheckedIndexedAccess", "--skipDefaultLibCheck"]
+    strict = ["--strict", "--noUncheckedIndexedAccess", "--skipDefaultLibCheck", "--noEmit"]
     run(SOURCE / "node_modules/.bin/tsc", *strict, "--module", "nodenext", "manual.ts", cwd=project)
-    printed = run("node", "manual.js", cwd=project, GRADWIRE_URL=server.url)
+    printed = run("node", "manual.ts", cwd=project, GRADWIRE_URL=server.url)
     assert printed.splitlines() == ["200 1.00 2.00 3.00", "the session is at version 200", "3.00"]
 
 
@@ -53,7 +53,7 @@ def test_files_agree_with_the_official_library(script, tmp_path):
     for name, tensor in tensors.items():
         assert (ours[name].dtype, ours[name].shape) == (tensor.dtype, tensor.shape)
         assert ours[name].double().tolist() == tensor.double().tolist()
-        is_bits = tensor.is_floating_point() and tensor.itemsize < 4
+        is_bits = name.startswith(("bfloat16", "float8"))
         held = tensor.view(getattr(torch, f"uint{8 * tensor.itemsize}")) if is_bits else tensor
         assert seen[name] == [str(tensor.dtype).removeprefix("torch."), held.flatten().tolist()]
 

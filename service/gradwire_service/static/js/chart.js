@@ -1,10 +1,10 @@
 // One quantity against the version, for one session or several.
 
+import { lastValue } from "./curves.js";
 import { fill, h, named } from "./dom.js";
 import { compact, count, number } from "./format.js";
 import { drawMarks, marksNear } from "./marks.js";
-import { lastValue } from "./run.js";
-import { labels, LINEAR, LOG, range, smoothed } from "./scale.js";
+import { LINEAR, LOG, labels, range, smoothed } from "./scale.js";
 
 const HEIGHT = 210;
 const MOST_NOTES = 4;
@@ -18,7 +18,10 @@ export const swatch = (color) => h("span.swatch", { style: { background: color }
 function sample({ color, dash = [] }) {
   if (!dash.length) return swatch(color);
   let end = 0;
-  const stops = dash.map((length, index) => `${index % 2 ? "transparent" : color} 0 ${(end += length)}px`);
+  const stops = dash.map((length, index) => {
+    end += length;
+    return `${index % 2 ? "transparent" : color} 0 ${end}px`;
+  });
   return h("span.swatch.dashed", { style: { background: `repeating-linear-gradient(90deg, ${stops})` } });
 }
 
@@ -34,7 +37,9 @@ export class Chart {
   #scale = LINEAR;
   #zoom = null;
   #marks = [];
-  #offer = null;
+  #picker = null;
+  /** The version that the user picked last. */
+  #picked = null;
 
   constructor(key, title, legend = false) {
     Object.assign(this, { key, title });
@@ -61,11 +66,15 @@ export class Chart {
     this.resizing.observe(this.area);
   }
 
-  /** `lines` are {name, color, dash, x, y}. `offer(version)` gives what to show for a click there. */
-  show(lines, { marks = [], offer = null } = {}) {
+  /**
+   * `lines` are {name, color, dash, x, y}. A click picks the version `picker.nearest(place)`, and
+   * `picker.offer(version)` is then shown under the chart.
+   */
+  show(lines, { marks = [], picker = null } = {}) {
     const sameMarks = JSON.stringify(marks) === JSON.stringify(this.#marks);
     this.#marks = marks;
-    this.#offer = offer;
+    this.#picker = picker;
+    this.#showOffer();
     const identity = (all) => JSON.stringify(all.map(({ name, color }) => [name, color]));
     const sameSeries = identity(lines) === identity(this.#lines);
     if (sameSeries && sameMarks && lines.every((line, index) => line.y === this.#lines[index].y)) return;
@@ -87,20 +96,22 @@ export class Chart {
     const columns = smooth ? raw.map(smoothed) : raw;
     const hidden = this.#lines.reduce((sum, { y }) => sum + y.filter((value) => value <= 0).length, 0);
     const log = chosenLog.get(this.key) ?? (!hidden && /loss|gradient_norm/i.test(this.key));
-    const scale = (this.#scale = log ? LOG : LINEAR);
+    this.#scale = log ? LOG : LINEAR;
     this.log.ariaPressed = log;
     this.smooth.ariaPressed = smooth;
     this.note.textContent = log && hidden ? `${count(hidden)} at or below 0 not drawn` : "";
-    this.#plot.setData([
-      versions,
-      ...columns.map((ys) => ys.map((y) => (y == null ? null : scale.forward(y)))),
-    ]);
+    const place = (value) => (value == null ? null : this.#scale.forward(value));
+    this.#plot.setData([versions, ...columns.map((values) => values.map(place))]);
   }
 
   destroy() {
     this.resizing.disconnect();
     this.#plot?.destroy();
     this.element.remove();
+  }
+
+  #showOffer() {
+    fill(this.offered, this.#picked !== null && this.#picker.offer(this.#picked));
   }
 
   #size() {
@@ -165,7 +176,8 @@ export class Chart {
     this.#plot.over.append(this.tip);
     this.#plot.over.onclick = ({ clientX }) => {
       const left = clientX - this.#plot.over.getBoundingClientRect().left;
-      fill(this.offered, this.#offer?.(this.#plot.posToVal(left, "x")));
+      this.#picked = this.#picker?.nearest(this.#plot.posToVal(left, "x")) ?? null;
+      this.#showOffer();
     };
   }
 

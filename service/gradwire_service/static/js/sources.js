@@ -3,7 +3,7 @@
 import { request, sessionPath } from "./api.js";
 import { Reports } from "./federated/reports.js";
 import { Roster } from "./federated/roster.js";
-import { Trail } from "./trail.js";
+import { Timeline } from "./timeline.js";
 import { Kept } from "./versions.js";
 
 /** It is for one session, and not for another that takes the name. */
@@ -12,16 +12,16 @@ export class Sources {
 
   constructor({ name, id }, signal) {
     Object.assign(this, { name, id, signal });
-    this.trail = new Trail(name, signal);
+    this.timeline = new Timeline(name, signal);
     this.reports = new Reports(name, signal);
     this.roster = new Roster(name, signal);
   }
 
   async refresh(status, run) {
     this.kept = new Kept(await request(sessionPath(this.name, "/versions"), { signal: this.signal }));
-    await this.trail.refresh();
+    await this.timeline.refresh();
     if (!status.mode) return;
     await this.reports.refresh(run);
-    await this.roster.refresh(run, this.trail, this.reports);
+    await this.roster.refresh(run, this.timeline, this.reports);
   }
 }

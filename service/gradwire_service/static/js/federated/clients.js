@@ -1,12 +1,12 @@
 // The table of clients, and the curves of some of them.
 
-import { now } from "../api.js";
 import { swatch } from "../chart.js";
 import { Charts, colorOf } from "../charts.js";
+import { curveTitles, lastValue } from "../curves.js";
 import { badge, card, h, named } from "../dom.js";
 import { byName, count, duration, number } from "../format.js";
 import { Pager } from "../pager.js";
-import { curveTitles, lastValue } from "../run.js";
+import { now } from "../time.js";
 
 const PLOTTED_AT_FIRST = 8;
 const METRIC_COLUMNS = 2;
@@ -24,8 +24,9 @@ function attendance(name, roster, isSampled) {
 
 function lastHeard({ latest, refusal }) {
   const ago = ({ time }) => `${duration(now() - time)} ago`;
-  if (refusal)
+  if (refusal) {
     return h("span.refusal", { title: refusal.detail }, `refused ${ago(refusal)}: ${refusal.code}`);
+  }
   if (!latest) return "never";
   return latest.time ? ago(latest) : "this round";
 }
@@ -58,8 +59,8 @@ export class Clients {
     const first = [...reporting].sort(byName).slice(0, PLOTTED_AT_FIRST);
     this.#plotted = this.#chosen ?? first;
     const sites = this.#plotted.map((name) => reports.site(name));
-    const columns = [...curveTitles([...first.map((name) => reports.site(name)), ...sites])];
-    columns.splice(METRIC_COLUMNS);
+    const firstSites = first.map((name) => reports.site(name));
+    const columns = [...curveTitles([...firstSites, ...sites])].slice(0, METRIC_COLUMNS);
     const headings = ["Client", "Now", "Lately", "Last heard", "#Behind", "#Staleness"];
     this.#pager.show(clients, [...headings, ...columns.map(([, title]) => `#${title}`)], (client) => [
       reporting.has(client.name) ? this.#toggle(client.name) : named(client.name),
