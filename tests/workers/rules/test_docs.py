@@ -1,5 +1,5 @@
-from docs.optimizers import PAGE, render
+from scripts.generate_optimizer_docs import PAGE, render
 
 
 def test_the_page_of_optimizers_is_current():
-    assert PAGE.read_text(encoding="utf-8") == render(), "run `python docs/optimizers.py`"
+    assert PAGE.read_text(encoding="utf-8") == render(), "run `python scripts/generate_optimizer_docs.py`"

@@ -1,4 +1,4 @@
-"""Writes optimizers.md, beside this file, from the rules and schedules: `python docs/optimizers.py`."""
+"""Writes docs/optimizers.md from the rules and schedules: `python scripts/generate_optimizer_docs.py`."""
 
 import inspect
 import json
@@ -10,12 +10,12 @@ from typing import Any
 from gradwire_workers.rules import Rule, Schedule, catalog, resolve, schedule_catalog
 from gradwire_workers.rules.registry import CONVENTIONS, RULES, SCHEDULES
 
-PAGE = Path(__file__).with_suffix(".md")
+PAGE = Path(__file__).resolve().parents[1] / "docs" / "optimizers.md"
 
 INTRODUCTION = """\
 # Optimizers and schedules
 
-<!-- Generated from the code by docs/optimizers.py. -->
+<!-- Generated from the code by scripts/generate_optimizer_docs.py. -->
 
 ```json
 {"optimizer": {"name": "adamw", "preset": "optax", "lr": 0.001, "betas": [0.9, 0.95]},
@@ -90,7 +90,7 @@ put one class in a new file under `workers/gradwire_workers/rules/optimizers/`; 
 example. It gives its `names` and presets, its settings as fields, its `state`, the `scalars` of each
 step, and `update` in elementwise NumPy, from which the Numba loop and the CUDA kernel are traced. A rule
 that needs norms or sums adds `stages`, as `lamb.py` and `prodigy.py` do.
-Then add a row to `tests/workers/rules/table.py` and run `python docs/optimizers.py`."""
+Then add a row to `tests/workers/rules/table.py` and run `python scripts/generate_optimizer_docs.py`."""
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
