@@ -22,43 +22,56 @@ INTRODUCTION = """\
  "schedule":  {"name": "cosine", "steps": 10000, "warmup_steps": 500}}
 ```
 
-Libraries that offer the same optimizer often compute different numbers. A `preset` picks one source's
-formula and defaults, by filling in the settings that you leave out. Hyperparameters carry torch's names
-under every preset. `ruder` is Sebastian Ruder's "An overview of gradient descent optimization
-algorithms", `torch_optimizer` is the package of that name, `authors` is the code that a rule's authors
-published, and `paper` is the paper of a federated rule.
-Where a source has no default rate, as optax mostly has not, the tables show the one used here.
+A *rule* is an optimizer algorithm. Libraries that offer the same rule often compute different numbers, so
+a `preset` selects one source's formula and defaults. It fills in the settings that you leave out.
+Hyperparameters have torch's names under every preset.
 
-In the formulas θ is a parameter, g its gradient and t the number of the update, from 1. State starts at
-0 unless a setting says otherwise. Before its rule sees it, g is clipped by value, clipped by norm, given
-noise, negated for `maximize` and given weight decay, in that order. In a federated round, g is the
-negated mean delta.
+| Preset | Source |
+| --- | --- |
+| `torch`, `optax`, `keras`, `flower`, `torch_optimizer` | The library of that name |
+| `ruder` | Sebastian Ruder's "An overview of gradient descent optimization algorithms" |
+| `authors` | The code that the rule's authors published |
+| `paper` | The paper that describes a federated rule |
 
-In float64, each element follows its preset's source to 1e-5 of the distance that it moved; for torch's
-Muon that holds once torch's rounding to bfloat16 is taken out. NumPy, Numba and CUDA give the same bits,
-except where a rule says otherwise. Results too small for a normal float are stored as 0.
+Some sources have no default learning rate, as is the case for most of optax. The tables then show
+gradwire's default.
+
+In the formulas, θ is a parameter, g is its gradient, and t is the number of the update, counted from 1. η is
+the learning rate, and λ is the weight decay. State starts at 0 unless a setting says otherwise. In a
+federated round, g is the negated mean delta.
+
+Before a rule sees g, the server applies these in order: clipping by value, clipping by norm, noise, negation
+for `maximize`, and weight decay.
+
+In float64, each element matches the preset's source to within 1e-5 of the distance that it moved. For torch's
+Muon, that holds only without torch's rounding to bfloat16. NumPy, Numba and CUDA give the same bits, unless
+a rule's section says otherwise. Subnormal results are stored as 0.
 
 ![The classic rules on the Beale function and on a saddle](images/race.png)
 
-`python examples/race.py` draws this through the service. Each rule has a rate of its own, so the picture
-shows behaviour and is no ranking."""
+`python examples/race.py` draws this picture using the service. Each rule has its own learning rate, so the
+picture shows how the rules behave and does not rank them."""
 
 AVERAGES = """\
 ## Averaged weights
 
-The session setting `"ema": {"decay": 0.999}`, or `"ema": 0.999`, keeps a running average under any rule:
+The session setting `"ema": {"decay": 0.999}`, or `"ema": 0.999`, keeps a running average of the weights. It
+works with any rule:
 
 ```text
 average = decay·average + (1 − decay)·θ        after each update of a tensor
 ```
 
-It starts at θ after the tensor's first update, as torch's `AveragedModel` does. It takes as much memory as
-the masters, and moves in the update's own pass; a sparse step takes one more pass, over the whole table.
-Checkpoints, forks and kept versions hold it. A new `decay` goes on from it, and `null` drops it.
+- The average starts at θ after the tensor's first update, as in torch's `AveragedModel`.
+- It takes as much memory as the stored parameters, which are float32 for a 16-bit model.
+- It is updated in the same pass as the parameters. A sparse step needs an extra pass over the whole tensor.
+- Checkpoints, forks and kept versions include it.
+- Changing `decay` keeps the average so far. Setting `ema` to `null` drops it.
 
-`GET /parameters?averaged=true` returns the average. Without `ema` it returns the weights that a
-schedule-free rule evaluates, and with neither it gets 409. Buffers, and tensors that have had no step, come
-as they are. A site's token may not read it, since it would give away earlier versions.
+`GET /parameters?averaged=true` returns the average. Without `ema`, it returns a schedule-free rule's
+evaluation weights. If the session has neither, the request gets 409. Buffers, and tensors that have had no
+step, are returned unchanged. A site's token may not read the average, because it would reveal earlier
+versions.
 
 ```python
 import gradwire
@@ -71,26 +84,33 @@ with gradwire.Client() as client:
     assert session.parameters()["w"] == 4
 ```
 
-Reading it changes nothing, so training goes on from `parameters()`. The
+Reading the average changes nothing, so training continues from `parameters()`. The
 [torch and JAX adapters](pytorch.md#averaged-weights) have `averaged()`."""
 
 CAUTION = """\
 ### The cautious option
 
-`"cautious": true` (Liang et al. 2024) works with each rule whose table lists it, which are those with
-momentum. An element moves only if its step goes against its gradient. The others stay, and the steps that
-remain are divided by their share of the tensor, or by 0.001 if that is more. Decoupled weight decay and the
-state are as without it. It works on whole tensors, so it takes no sparse rows."""
+`"cautious": true` (Liang et al. 2024) updates only the elements whose step has the opposite sign to their
+gradient. Those steps are divided by the fraction of the tensor's elements that move, or by 0.001 if that is
+larger. Decoupled weight decay and the optimizer's state are not affected.
+
+The rules with momentum have this option, and their tables list it. It works on whole tensors, so it does not
+accept sparse rows."""
 
 ADDING = """\
 ## Adding a rule
 
-Your own rule can be a [plug-in](plugins.md), with no fork. To add one to gradwire itself,
-put one class in a new file under `workers/gradwire_workers/rules/optimizers/`; `lion.py` is a short
-example. It gives its `names` and presets, its settings as fields, its `state`, the `scalars` of each
-step, and `update` in elementwise NumPy, from which the Numba loop and the CUDA kernel are traced. A rule
-that needs norms or sums adds `stages`, as `lamb.py` and `prodigy.py` do.
-Then add a row to `tests/workers/rules/table.py` and run `python scripts/generate_optimizer_docs.py`."""
+You can add your own rule as a [plug-in](plugins.md), without changing gradwire. To add one to gradwire
+itself:
+
+1. Write one class in a new file under `workers/gradwire_workers/rules/optimizers/`. `lion.py` is a short
+   example.
+2. Give it `names` with presets, its settings as fields, `state`, `scalars` and `update`.
+   [Plug-ins](plugins.md#a-rule) describes each. Write `update` in elementwise NumPy, since the Numba loop and
+   the CUDA kernel are generated from it.
+3. If the rule needs norms or sums, add `stages`, as `lamb.py` and `prodigy.py` do.
+4. Add a row to `tests/workers/rules/table.py`.
+5. Run `python scripts/generate_optimizer_docs.py` to regenerate this page."""
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
@@ -146,7 +166,7 @@ def _rules() -> Iterator[str]:
     )
     yield "Every rule has these settings:"
     yield _common(Rule)
-    yield "They default as follows, unless a rule's own table lists them:"
+    yield "Each preset gives them these defaults, unless a rule's own table says otherwise:"
     presets = {
         preset: CONVENTIONS.get(preset, {}) for entry in entries.values() for preset in entry["presets"]
     }
@@ -163,15 +183,19 @@ def _rules() -> Iterator[str]:
         yield f"### {kind.__name__}"
         yield from _described(kind)
         slots = resolve({"name": kind.names[0].name}).slots((2, 2))
-        sparse = "" if kind.elementwise else " It works on whole tensors, so it takes no sparse rows."
-        yield f"State at the defaults: {_code(*slots) or 'none'}.{sparse}"
+        yield f"State with the default settings: {_code(*slots) or 'none'}."
+        if not kind.elementwise:
+            yield "This rule works on whole tensors, so it does not accept sparse rows."
         yield from (_defaults(entries[name.name]) for name in kind.names)
 
 
 def _schedules() -> Iterator[str]:
     schemas = {entry["name"]: entry["schema"] for entry in schedule_catalog()}
     yield "## Schedules"
-    yield "A schedule multiplies each group's rate by a factor. k counts the steps taken. All have these:"
+    yield (
+        "A schedule multiplies each group's learning rate by a factor. Each formula below gives that\n"
+        "factor, where k is the number of steps taken. Every schedule has these settings:"
+    )
     yield _common(Schedule)
     for kind in dict.fromkeys(SCHEDULES.values()):
         yield f"### {_code(*kind.names)}"
