@@ -1,6 +1,6 @@
 # For an NVIDIA GPU, build with --build-arg EXTRA=cuda12 (or cuda13). Those extras bring CUDA's libraries as
 # wheels, so the same base serves, and the host needs only the driver and the NVIDIA Container Toolkit.
-FROM python:3.14-slim-trixie
+FROM python:3.14.8-slim-trixie
 ARG EXTRA=server
 
 COPY . /source

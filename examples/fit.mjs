@@ -1,4 +1,4 @@
-// Fits a line to the first of Anscombe's four data sets. Node 18 or later, with no packages.
+// Fits a line to the first of Anscombe's four data sets. Node 26 or later, with no packages.
 //   node fit.mjs          tensors travel as JSON
 //   node fit.mjs binary   tensors travel as safetensors, which suits large models
 const url = `${process.env.GRADWIRE_URL ?? "http://localhost:8750"}/v1/sessions/anscombe-node`;

@@ -7,7 +7,7 @@ from tests.support.paths import ROOT
 from tests.support.processes import environment
 
 SOURCE = ROOT / "clients/typescript"
-_MADE = shutil.ignore_patterns("node_modules", "dist", "build", "openapi.ts", "*.tgz")
+_MADE = shutil.ignore_patterns("node_modules", "dist", "openapi.ts", "*.tgz")
 
 
 def run(*command, cwd, **variables):

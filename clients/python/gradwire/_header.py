@@ -5,7 +5,8 @@ import math
 import re
 from collections.abc import Mapping
 from functools import lru_cache
-from typing import Annotated, Any, NamedTuple
+from itertools import pairwise
+from typing import Annotated, Any, NamedTuple, Self
 
 import msgspec
 
@@ -15,7 +16,8 @@ from gradwire.dtypes import MOST_DIMENSIONS, DType
 from gradwire.errors import Invalid, Unreadable
 
 type Fields = dict[str, Any]
-type Layout = Mapping[str, tuple[DType, tuple[int, ...]]]
+type Shape = tuple[int, ...]
+type Place = tuple[str, Shape, DType, int]  # a tensor's name, shape, dtype and offset
 
 _METADATA = "__metadata__"
 _LEAD = b'{"__metadata__":{"gradwire":'
@@ -25,6 +27,11 @@ _BAD_JSON = (ValueError, msgspec.DecodeError, RecursionError)
 _CACHED_TABLES = 16
 _CACHED_TENSORS = 8192
 _CACHED_BYTES = 1 << 20
+
+# A strip has at least so many tensors, and at most so many bytes in the mean and in all.
+_STRIP_TENSORS = 8
+_STRIP_MEAN_BYTES = 32 << 10
+_STRIP_BYTES = 64 << 20
 
 _leading_fields = re.compile(re.escape(_LEAD) + rb'("(?:[^"\\]++|\\.)*+")').match
 _has_long_digits = re.compile(r"[-\s:,\[]\d{19}").search
@@ -39,10 +46,20 @@ class _Slot(msgspec.Struct, gc=False):
 
 
 class Table(NamedTuple):
-    """Each tensor's name, shape, dtype and offset, and the size of all their data."""
+    """Where a body's tensors lie, and the size of all their data.
 
-    places: list[tuple[str, tuple[int, ...], DType, int]]
+    A strip is many small tensors of one dtype that lie in the order of `places`. They can be handled as one.
+    """
+
+    places: list[Place]
     size: int
+    is_strip: bool
+
+
+def _table(places: list[Place], size: int) -> Table:
+    is_small = len(places) >= _STRIP_TENSORS and size <= min(len(places) * _STRIP_MEAN_BYTES, _STRIP_BYTES)
+    is_strip = is_small and all(a[2] == b[2] and a[3] <= b[3] for a, b in pairwise(places))
+    return Table(places, size, is_strip)
 
 
 _read_entries = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
@@ -51,13 +68,27 @@ _read_metadata = msgspec.json.Decoder(dict[str, str] | None).decode
 _read_text = msgspec.json.Decoder(str).decode
 
 
+class Layout(NamedTuple):
+    """Tensors by columns, which take far less time to gather and to look up than a row for each."""
+
+    names: tuple[str, ...]
+    dtypes: tuple[DType, ...]
+    shapes: tuple[Shape, ...]
+
+    @classmethod
+    def of(cls, arrays: Mapping[str, Any]) -> Self:
+        """The layout of anything that has a `dtype` and a `shape`."""
+        values = arrays.values()
+        return cls(tuple(arrays), tuple([a.dtype for a in values]), tuple([a.shape for a in values]))
+
+
 def write(fields: Mapping[str, Any], layout: Layout, as_model: bool = False) -> tuple[bytes, Table]:
     """The header with its length in front, and the table in the order of the data.
 
     `as_model` adds the format that Transformers looks for in a model's file.
     """
-    lay_out = _lay_out if len(layout) <= _CACHED_TENSORS else _lay_out.__wrapped__
-    rest, table = lay_out(tuple(layout.items()))
+    lay_out = _lay_out if len(layout.names) <= _CACHED_TENSORS else _lay_out.__wrapped__
+    rest, table = lay_out(layout)
     text = b"".join(
         (_LEAD, msgspec.json.encode(msgspec.json.encode(fields).decode()), _FORMAT if as_model else b"", rest)
     )
@@ -87,15 +118,15 @@ def read(header: bytes) -> tuple[Fields, Table]:
 
 
 @lru_cache(_CACHED_TABLES)
-def _lay_out(layout: tuple[tuple[str, tuple[DType, tuple[int, ...]]], ...]) -> tuple[bytes, Table]:
+def _lay_out(layout: Layout) -> tuple[bytes, Table]:
     """What follows the fields in the header, and the table."""
-    slots: dict[str, _Slot | None] = dict.fromkeys(name for name, _ in layout)
+    slots: dict[str, _Slot | None] = dict.fromkeys(layout.names)
     if _METADATA in slots:
         raise Invalid(f"{_METADATA!r} cannot be a tensor's name")
     places = []
     end = 0
     # The header keeps the caller's order; the data puts wide types first, which aligns every tensor.
-    for name, (dtype, shape) in sorted(layout, key=lambda item: -item[1][0].itemsize):
+    for name, dtype, shape in sorted(zip(*layout, strict=True), key=lambda row: -row[1].itemsize):
         start = end
         end = end + math.prod(shape) * dtype.itemsize
         places.append((name, shape, dtype, start))
@@ -103,7 +134,7 @@ def _lay_out(layout: tuple[tuple[str, tuple[DType, tuple[int, ...]]], ...]) -> t
         slots[name] = _Slot(
             code, (*shape[:-1], 2 * math.prod(shape[-1:])) if code == "F4" else shape, (start, end)
         )
-    return (b"}," if slots else b"}") + msgspec.json.encode(slots)[1:], Table(places, end)
+    return (b"}," if slots else b"}") + msgspec.json.encode(slots)[1:], _table(places, end)
 
 
 @lru_cache(_CACHED_TABLES)
@@ -124,9 +155,8 @@ def _read_table(header: bytes) -> tuple[str, Table]:
     except _BAD_JSON as error:
         raise _unreadable(where, error) from None
     for slot in slots.values():
-        if (
-            slot.dtype == "F4" and slot.shape and not slot.shape[-1] % 2
-        ):  # The header counts values, not bytes.
+        # The header counts values, not bytes.
+        if slot.dtype == "F4" and slot.shape and not slot.shape[-1] % 2:
             slot.shape = (*slot.shape[:-1], slot.shape[-1] // 2)
     places = [(name, slot.shape, _dtype(name, slot), slot.data_offsets[0]) for name, slot in slots.items()]
     end = 0
@@ -134,7 +164,7 @@ def _read_table(header: bytes) -> tuple[str, Table]:
         if first != end:
             raise Unreadable(f"the safetensors data has a gap or an overlap at byte {min(first, end)}")
         end = last
-    return metadata.get("gradwire", "{}"), Table(places, end)
+    return metadata.get("gradwire", "{}"), _table(places, end)
 
 
 def _dtype(name: str, slot: _Slot) -> DType:

@@ -11,7 +11,8 @@ import numpy as np
 
 from gradwire import _header, buffers, dtypes
 from gradwire._header import Fields as Fields
-from gradwire._header import Layout
+from gradwire._header import Layout as Layout
+from gradwire._header import Table as Table
 from gradwire._json import read_json as read_json
 from gradwire._json import refuse_repeats as refuse_repeats
 from gradwire.dtypes import Tensor
@@ -25,6 +26,19 @@ _LOOKALIKES = {
     **dict.fromkeys((b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05"), "a pickle"),
     b"\x1f\x8b": "gzip",
 }
+
+
+class Views(dict[str, Tensor]):
+    """The tensors of a body, with its table and the bytes that they lie in."""
+
+    __slots__ = ("data", "table")
+
+    def __init__(self, table: Table, data: Tensor) -> None:
+        super().__init__(
+            {name: np.ndarray(shape, dtype, data, at) for name, shape, dtype, at in table.places}
+        )
+        self.table = table
+        self.data = data
 
 
 def tagged(field: str, name: str) -> str:
@@ -45,25 +59,36 @@ def by_field(tensors: Mapping[str, Tensor], default: str) -> dict[str, dict[str,
 
 
 def encode(fields: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> list[memoryview]:
-    """The pieces of a body. They share memory with each tensor that is little-endian and in C order."""
-    plain = {name: _plain(name, tensor) for name, tensor in tensors.items()}
-    header, table = _header.write(fields, {name: (t.dtype, t.shape) for name, t in plain.items()})
-    return [memoryview(header), *[plain[place[0]].ravel().view(np.uint8).data for place in table.places]]
+    """The pieces of a body. They share memory with each large tensor that is little-endian and in C order."""
+    layout = Layout.of(tensors)
+    if not dtypes.CODES.keys() >= set(layout.dtypes):
+        tensors = {name: _little_endian(name, tensor) for name, tensor in tensors.items()}
+        layout = Layout.of(tensors)
+    header, table = _header.write(fields, layout)
+    if table.is_strip:
+        arrays = [np.concatenate(list(tensors.values()), axis=None)]
+    else:
+        arrays = [np.ascontiguousarray(tensors[place[0]]).ravel() for place in table.places]
+    return [memoryview(header), *[array.view(np.uint8).data for array in arrays]]
 
 
-def allocate(
-    fields: Mapping[str, Any], layout: Layout, as_model: bool = False
-) -> tuple[Tensor, dict[str, Tensor]]:
-    """A body in one buffer, and views of its tensors for the caller to fill."""
+def blank(fields: Mapping[str, Any], layout: Layout, as_model: bool = False) -> tuple[Tensor, Table, Tensor]:
+    """A body in one buffer, its table, and the bytes of its tensors for the caller to fill."""
     header, table = _header.write(fields, layout, as_model)
     body = buffers.allocate(len(header) + table.size)
     body.data[: len(header)] = header
-    return body, _views(table, body, len(header))
+    return body, table, body[len(header) :]
+
+
+def allocate(fields: Mapping[str, Any], layout: Layout, as_model: bool = False) -> tuple[Tensor, Views]:
+    """A body in one buffer, and views of its tensors for the caller to fill."""
+    body, table, data = blank(fields, layout, as_model)
+    return body, Views(table, data)
 
 
 def pack(fields: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Tensor:
     """A body in one buffer."""
-    body, views = allocate(fields, {name: (t.dtype, t.shape) for name, t in tensors.items()})
+    body, views = allocate(fields, Layout.of(tensors))
     for name, view in views.items():
         view[...] = tensors[name]
     return body
@@ -91,7 +116,7 @@ def header_size(body: Tensor) -> int:
     return size
 
 
-def decode(body: Tensor) -> tuple[Fields, dict[str, Tensor]]:
+def decode(body: Tensor) -> tuple[Fields, Views]:
     """The fields of a uint8 body, and its tensors as views, which may be unaligned."""
     start = 8 + header_size(body)
     fields, table = _header.read(body.data[8:start].tobytes())
@@ -102,15 +127,11 @@ def decode(body: Tensor) -> tuple[Fields, dict[str, Tensor]]:
         ends = {n: start + at + math.prod(shape) * dtype.itemsize for n, shape, dtype, at in table.places}
         name = next(name for name, end in ends.items() if end > body.size)
         raise Unreadable(f"the safetensors file is cut short: tensor {name[:120]!r} ends past its end")
-    return fields, _views(table, body, start)
+    return fields, Views(table, body[start:])
 
 
-def _views(table: _header.Table, body: Tensor, start: int) -> dict[str, Tensor]:
-    return {name: np.ndarray(shape, dtype, body, start + at) for name, shape, dtype, at in table.places}
-
-
-def _plain(name: str, tensor: Tensor) -> Tensor:
+def _little_endian(name: str, tensor: Tensor) -> Tensor:
     dtype = tensor.dtype.newbyteorder("<") if tensor.dtype.byteorder == ">" else tensor.dtype
     if dtype not in dtypes.CODES:
         raise Invalid(f"tensor {name!r} has dtype {dtype}; use a float, integer or bool dtype")
-    return np.asarray(tensor, dtype, order="C")
+    return np.asarray(tensor, dtype)

@@ -1,5 +1,7 @@
 """Sums, what tensors share, caution and averaging, on every backend."""
 
+from statistics import NormalDist
+
 import numpy as np
 import pytest
 
@@ -157,3 +159,25 @@ def test_matrices_that_are_stacked_move_as_they_would_alone(backend):
     for tensor, alone, gradient in zip(together, tensors(), gradients, strict=True):
         assert alone.step(gradient)
         np.testing.assert_allclose(tensor.values, alone.values, atol=1e-12)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_sums_of_squares_within_one_array_are_those_of_its_parts(backend, dtype):
+    sizes = (5, 0, 8192, 1, 20_000, 16_384, 0)
+    whole = normal(sum(sizes)).astype(dtype)
+    parts = np.split(whole, np.cumsum(sizes)[:-1])
+    sums = backend.sum_squares_within(put(backend, whole), sizes)
+    assert sums == NUMPY.sum_squares(parts)
+    assert sums == pytest.approx([np.square(part, dtype=float).sum() for part in parts], rel=1e-12)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_uniform_integers_become_the_quantiles_of_a_normal_distribution(backend, dtype):
+    sizes = np.unique(np.r_[np.geomspace(1, 2**31, 5000), np.linspace(1, 2**31, 5000)].astype(np.int64)) - 1
+    integers = np.r_[sizes, -sizes - 1]
+    noise = put(backend, integers.astype(dtype))
+    reference = integers.astype(dtype)
+    assert backend.make_gaussian([noise], 3) and NUMPY.make_gaussian([reference], 3)
+    quantiles = -3 * np.array([NormalDist().inv_cdf((size + 0.5) / 2**32) for size in sizes])
+    np.testing.assert_allclose(reference, np.r_[quantiles, -quantiles], rtol=0, atol=3e-4)
+    assert fetch(backend, [noise])[0].tobytes() == reference.tobytes()

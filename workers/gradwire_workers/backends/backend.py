@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import lru_cache
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,12 +30,23 @@ class Blocks(NamedTuple):
     sizes: tuple[int, ...]
     starts: list[int]  # each array's first block, and then the number of blocks
     owners: np.ndarray  # each block's array
+    bounds: np.ndarray  # with the arrays end to end, where each block starts, and then where the last ends
+
+    def totals(self, sums: np.ndarray) -> list[float]:
+        """Each array's sum, from those of the blocks."""
+        if len(sums) > len(self.sizes):
+            sums = np.bincount(self.owners, sums)  # adds in turn, unlike `sum`
+        return sums.tolist()  # type: ignore[no-any-return]
 
 
 @lru_cache(16)
 def _blocks(sizes: tuple[int, ...]) -> Blocks:
     counts = [block_count(size) for size in sizes]
-    return Blocks(sizes, [0, *accumulate(counts)], np.arange(len(sizes)).repeat(counts))
+    starts = [0, *accumulate(counts)]
+    lengths = np.full(starts[-1] + 1, BLOCK)
+    lengths[0] = 0
+    lengths[starts[1:]] = np.subtract(sizes, BLOCK * np.subtract(counts, 1))  # Each array's last block.
+    return Blocks(sizes, starts, np.arange(len(sizes)).repeat(counts), lengths.cumsum())
 
 
 class Backend(ABC):
@@ -82,10 +93,16 @@ class Backend(ABC):
         if not arrays:
             return []
         blocks = _blocks(tuple([array.size for array in arrays]))
-        sums = self._block_sums(arrays, blocks)
-        if len(sums) > len(arrays):
-            sums = np.bincount(blocks.owners, sums)  # adds in turn, unlike `sum`
-        return sums.tolist()  # type: ignore[no-any-return]
+        return blocks.totals(self._block_sums(arrays, blocks))
+
+    def sum_squares_within(self, whole: Array, sizes: tuple[int, ...]) -> list[float]:
+        """`sum_squares` of the arrays of these sizes that lie end to end in a flat one."""
+        blocks = _blocks(sizes)
+        return blocks.totals(self._block_sums_within(whole, blocks))
+
+    def _block_sums_within(self, whole: Array, blocks: Blocks) -> np.ndarray:
+        bounds = pairwise(blocks.bounds[blocks.starts].tolist())
+        return self._block_sums([whole[start:end] for start, end in bounds], blocks)
 
     @abstractmethod
     def axis_sums(self, wanted: Sequence[tuple[Array, int]]) -> list[Array]:
@@ -112,7 +129,7 @@ class Backend(ABC):
     def run(self, updates: Sequence[Update]) -> list[bool]:
         """Applies the updates in place, and says for each whether its result is finite.
 
-        One that is not leaves its parameter and state undefined.
+        One that is not leaves its parameter and state half written, with an offending value among them.
         """
         if any(map(staged, updates)):
             return self._run_staged(updates)

@@ -1,7 +1,6 @@
 """Deciding an optimizer step."""
 
 import math
-import sys
 from typing import Any
 
 from msgspec.structs import replace
@@ -9,7 +8,7 @@ from msgspec.structs import replace
 from gradwire import codec
 from gradwire.dtypes import BY_NAME, CODES, is_float
 from gradwire.errors import Invalid, Stale
-from gradwire_workers.commands import checks, parameters, requests
+from gradwire_workers.commands import checks, clipping, parameters, requests
 from gradwire_workers.commands.decision import Decision, Request
 from gradwire_workers.commands.messages import Reply
 from gradwire_workers.rules import Progress, Rule
@@ -17,8 +16,9 @@ from gradwire_workers.runtime.schema import quoted
 from gradwire_workers.session.arrays import Inputs
 from gradwire_workers.session.effects.backlog import Recall
 from gradwire_workers.session.effects.step import Assign, Step, TensorGroup
-from gradwire_workers.session.policy import step_matchers
+from gradwire_workers.session.policy import step_matcher
 from gradwire_workers.session.state import Session
+from gradwire_workers.session.strip import Strip
 
 _UNSTEPPED = Progress()
 
@@ -40,8 +40,10 @@ def decide(session: Session, request: Request[requests.Step]) -> Decision:
         )
     if inputs["parameters"]:
         session = parameters.accept(session, request, add=False)
-    _check_gradients(session, inputs)
-    decision = plan(session, inputs, fields, stale)
+    strip = request.arrays.strip_for(session, inputs)
+    if not strip:  # A strip's layout has passed these checks before.
+        _check_gradients(session, inputs)
+    decision = plan(session, inputs, fields, stale, strip)
     if inputs["parameters"]:
         reply_code = CODES[BY_NAME[fields.dtype]] if fields.dtype else None
         decision.effects.insert(0, Assign("parameters", echo=True, reply_code=reply_code))
@@ -53,10 +55,15 @@ def decide(session: Session, request: Request[requests.Step]) -> Decision:
 def reply(session: Session, request: Request[requests.Step], fields: dict[str, Any]) -> Reply:
     if request.command.minimal:
         return Reply(200, fields, codec.pack(fields, {}))
+    strip = request.arrays.strip_for(session, request.inputs)
+    if strip and not request.fields.dtype:
+        return Reply(200, fields, strip.export(fields, request.arrays["parameters"]))
     return parameters.reply_with(session, request, fields, request.inputs["gradients"], request.fields.dtype)
 
 
-def plan(session: Session, inputs: Inputs, fields: requests.Step, staleness: int = 0) -> Decision:
+def plan(
+    session: Session, inputs: Inputs, fields: requests.Step, staleness: int = 0, strip: Strip | None = None
+) -> Decision:
     """The step that applies the gradients in `inputs`, whose names and shapes are right."""
     policy = session.policy
     settings = session.policy.settings
@@ -89,7 +96,7 @@ def plan(session: Session, inputs: Inputs, fields: requests.Step, staleness: int
         tensor_groups.append(TensorGroup(rule.key, scalars, names))
         progress.update(dict.fromkeys(names, after))
 
-    norm, scales = _clip(session, inputs, base_rule.clip_eps)
+    norm, scales = clipping.factors(session, inputs, base_rule.clip_eps, strip)
     effect = Step(tensor_groups, settings.clip.value if settings.clip else None, scales)
     if noise := settings.noise:
         effect.noise_sigma = math.sqrt(noise.scale / (1 + k) ** noise.decay)
@@ -122,10 +129,10 @@ def _alike(
     session: Session, inputs: Inputs, fields: requests.Step
 ) -> dict[tuple[int, int | None, Progress], list[str]]:
     """The tensors that take the same update: by their group, the step's own group, and their progress."""
-    matchers = step_matchers(fields.groups, session.tensors)
+    group_of = step_matcher(fields.groups, session.tensors) if fields.groups else None
     alike: dict[tuple[int, int | None, Progress], list[str]] = {}
     for name in inputs["gradients"]:
-        extra = next((i for i, matches in enumerate(matchers) if matches(name)), None) if matchers else None
+        extra = group_of(name) if group_of else None
         key = (session.tensors[name].group, extra, session.progress.get(name, _UNSTEPPED))
         alike.setdefault(key, []).append(name)
     return alike
@@ -161,30 +168,3 @@ def _check_gradients(session: Session, inputs: Inputs) -> None:
         if name in rows:
             shape = (len(checks.row_indices(name, rows[name], shape)), *shape[1:])
         checks.fit_shape(inputs, "gradients", name, shape)
-
-
-def _clip(session: Session, inputs: Inputs, eps: float) -> tuple[float, dict[str, float]]:
-    """The norm of all the gradients as they came, and each one's factor under norm clipping."""
-    backend = inputs.backend
-    given = inputs["gradients"]
-    clip = session.policy.settings.clip
-    gradients = inputs.on_device("gradients", session)
-    norms = checks.norms(backend, "gradients", given, gradients)
-    total = _total(norms)
-    if not clip or not (clip.norm or clip.global_norm):
-        return total, {}
-    if clip.value:
-        clipped = {name: backend.xp.asarray(g.clip(-clip.value, clip.value)) for name, g in gradients.items()}
-        norms = checks.norms(backend, "gradients", given, clipped)
-    scales = [_factor(clip.norm, norm + eps) for norm in norms]
-    shared = _factor(clip.global_norm, _total([s * n for s, n in zip(scales, norms, strict=True)]) + eps)
-    return total, {name: scale * shared for name, scale in zip(gradients, scales, strict=True)}
-
-
-def _total(norms: list[float]) -> float:
-    # Sorted, so that the order of a request's names cannot change a bit.
-    return min(math.hypot(*sorted(norms)), sys.float_info.max)
-
-
-def _factor(limit: float | None, norm: float) -> float:
-    return limit / norm if limit and norm > limit else 1.0

@@ -43,7 +43,7 @@ from gradwire_workers.session.arrays import FIELDS, Arrays, Inputs
 from gradwire_workers.session.settings import Changes, Settings
 from gradwire_workers.session.state import Session
 
-Decoded = tuple[codec.Fields, dict[str, Tensor]]
+Decoded = tuple[codec.Fields, codec.Views]
 
 _REPLY_FIELDS = ("version", "step", "round", "revision", "turn")
 _NO_SESSION = Session()
@@ -185,11 +185,11 @@ def read_request(
     """`decoded` is the body's, if the caller has that already. It stays as it is."""
     verb = VERBS[command.verb]
     fields: codec.Fields = {}
-    tensors: dict[str, dict[str, Tensor]] = {}
+    inputs = Inputs(arrays.backend, {}, body)
     if body is not None:
-        fields, flat = decoded or decode(command, body)
-        tensors = codec.by_field(flat, verb.untagged)
-    for field in tensors:
+        fields, inputs.views = decoded or decode(command, body)
+        inputs.tensors = codec.by_field(inputs.views, verb.untagged)
+    for field in inputs.tensors:
         if field not in verb.tensors:
             raise Invalid(
                 f"this request takes no tensors in {quoted(field)}; {suggestion(field, verb.tensors)}"
@@ -202,7 +202,7 @@ def read_request(
         fields = {name: value for name, value in fields.items() if name not in _REPLY_FIELDS}
     fields = fields | command.fields
     parsed = verb.fields.parse(fields, also_known=verb.tensors) if fields else _defaults(verb.fields)
-    return Request(command, parsed, Inputs(arrays.backend, tensors, body), arrays, time.time())
+    return Request(command, parsed, inputs, arrays, time.time())
 
 
 def decide(

@@ -9,6 +9,7 @@ from gradwire import codec
 from gradwire.dtypes import BY_CODE, DType, Tensor
 from gradwire_workers.backends import Array, Backend, Update
 from gradwire_workers.session.state import Session
+from gradwire_workers.session.strip import Strip
 
 ByField = dict[str, dict[str, Tensor]]
 Layouts = dict[str, dict[str, tuple[DType, tuple[int, ...]]]]
@@ -33,12 +34,34 @@ class Arrays:
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
         self._fields: defaultdict[str, dict[str, Array]] = defaultdict(dict)
+        self._strip: Strip | None = None
 
     def __getitem__(self, field: str) -> dict[str, Array]:
         return self._fields[field]
 
     def __iter__(self) -> Iterator[str]:
         return (field for field, arrays in self._fields.items() if arrays)
+
+    def strip_for(self, session: Session, inputs: "Inputs") -> Strip | None:
+        """The session's strip, if the inputs are gradients in its layout."""
+        table = inputs.strip_table
+        return self._strip if table and self._strip and self._strip.fits(session, table) else None
+
+    def make_strip(self, session: Session, inputs: "Inputs") -> Strip | None:
+        """The strip for gradients that have passed every check, if they can have one."""
+        table = inputs.strip_table
+        if table and not self.strip_for(session, inputs):
+            names = list(inputs["gradients"])
+            if not Strip.can_hold(session, names):
+                return None
+            self.drop_strip()
+            self._strip = Strip(self.backend, session, table, names)
+        return self._strip if table else None
+
+    def drop_strip(self) -> None:
+        if self._strip:
+            self._strip.dissolve()
+        self._strip = None
 
     def export(
         self,
@@ -56,11 +79,10 @@ class Arrays:
             for field, arrays in chosen.items()
             for name, array in arrays.items()
         }
-        dtypes = dtypes or {}
         on_host = on_host or {}
-        layout = {
-            name: (dtypes.get(name, array.dtype), array.shape) for name, array in {**flat, **on_host}.items()
-        }
+        layout = codec.Layout.of({**flat, **on_host})
+        if dtypes:
+            layout = layout._replace(dtypes=tuple(map(dtypes.get, layout.names, layout.dtypes)))
         body, views = codec.allocate(fields, layout, as_model=True)
         for name, tensor in on_host.items():
             views[name][...] = tensor
@@ -75,16 +97,20 @@ class Inputs:
         self.backend = backend
         self.source = source  # the body that they came in
         self.tensors = tensors
+        self.views: codec.Views | None = None  # that body's tensors, if it is a request's
         self.altered = False  # if so, the log needs these tensors rather than the body that they came in
         self._uploaded: dict[str, dict[str, Array]] = {}
         self._rows: dict[str, Tensor] = {}
         self._body: Tensor | None = None
+        self._strip: Array | None = None
 
     @classmethod
     def allocate(cls, backend: Backend, layouts: Layouts) -> "Inputs":
         """Tensors for the caller to fill. They lie in one body, so that logging them copies nothing."""
         flat = {codec.tagged(f, name): slot for f, layout in layouts.items() for name, slot in layout.items()}
-        body, views = codec.allocate({}, flat)
+        dtypes = tuple(dtype for dtype, _ in flat.values())
+        shapes = tuple(shape for _, shape in flat.values())
+        body, views = codec.allocate({}, codec.Layout(tuple(flat), dtypes, shapes))
         inputs = cls(backend, codec.by_field(views, "parameters"))
         inputs._body = body
         return inputs
@@ -116,6 +142,22 @@ class Inputs:
             uploaded = self.backend.upload(list(given.values()), self._dtypes(field, session))
             self._uploaded[field] = dict(zip(given, uploaded, strict=True))
         return self._uploaded[field]
+
+    @property
+    def strip_table(self) -> codec.Table | None:
+        """The body's table, if it is a strip of gradients and nothing else."""
+        views = self.views
+        if views and views.table.is_strip and not self.altered and self.tensors.keys() == {"gradients"}:
+            return views.table
+        return None
+
+    def strip_on_device(self, strip: Strip) -> Array:
+        """All the gradients of a strip as one array, in their masters' dtype."""
+        if self._strip is None:
+            assert self.views
+            given = self.views.data.view(self.views.table.places[0][2])
+            (self._strip,) = self.backend.upload([given], [strip.info.master])
+        return self._strip
 
     def rows(self, name: str) -> Tensor | None:
         """The distinct rows that the request names of a tensor, in order; None if it is dense."""

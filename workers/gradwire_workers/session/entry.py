@@ -15,6 +15,7 @@ from gradwire_workers.session.effects.federated import KeepPulls
 from gradwire_workers.session.effects.step import Assign, Effect, Step
 from gradwire_workers.session.participants import Participants, decoded
 from gradwire_workers.session.state import Session
+from gradwire_workers.session.strip import StripUpdate
 
 _TYPES = {field.name: field.type for field in msgspec.structs.fields(Session)}
 
@@ -68,7 +69,9 @@ def apply_effects(session: Session, effects: Sequence[Effect], arrays: Arrays, i
 
 def require_finite(pending: Pending, finite: Sequence[bool]) -> None:
     if not all(finite):
-        name = pending[list(finite).index(False)][0]
+        name, update = pending[list(finite).index(False)]
+        if isinstance(update, StripUpdate):
+            name = update.strip.first_not_finite(update)
         raise NotFinite(
             f"this step would overflow tensor {quoted(name)} or its optimizer state, or make it NaN; "
             "lower the rate or clip the gradient"

@@ -164,11 +164,11 @@ class Policy:
         return rule, "lr" in overrides
 
 
-def step_matchers(groups: Sequence[Group], names: Collection[str]) -> list[Matcher]:
+def step_matcher(groups: Sequence[Group], names: Collection[str]) -> FirstMatch:
     matchers = [matcher_of(tuple(group.match)) for group in groups]
     for index, matcher in enumerate(matchers):
         matcher.require_use(names, f"groups.{index}.match")
-    return matchers
+    return FirstMatch(matchers)
 
 
 @lru_cache(4096)

@@ -9,12 +9,17 @@ from typing import Any
 
 import numpy as np
 
+from gradwire_workers.backends.backend import Blocks
 from gradwire_workers.backends.cpu.numpy_backend import Loop, NumpyBackend
 from gradwire_workers.backends.kernels import Kernel
 
 _log = logging.getLogger("gradwire.numba")
 
 _compiler = ThreadPoolExecutor(1, "gradwire-compile")
+
+
+def _not_compiled() -> None:
+    """Stands in for a loop that NumPy has no form of."""
 
 
 class NumbaBackend(NumpyBackend):
@@ -40,6 +45,15 @@ class NumbaBackend(NumpyBackend):
 
     def _sum_loop(self, dtype: np.dtype) -> Loop:
         return self._loops.get(dtype) or self._start(dtype, super()._sum_loop(dtype), "sum_loop")
+
+    def _block_sums_within(self, whole: np.ndarray, blocks: Blocks) -> np.ndarray:
+        key = ("bounded sums", whole.dtype.name)
+        loop = self._loops.get(key) or self._start(key, _not_compiled, "bounded_sum_loop")
+        if loop is _not_compiled:
+            return super()._block_sums_within(whole, blocks)
+        sums = np.empty(len(blocks.owners))
+        loop(whole, blocks.bounds, sums)
+        return sums
 
     def _cast_loop(self, source: np.dtype, target: np.dtype) -> Loop:
         key = source, target

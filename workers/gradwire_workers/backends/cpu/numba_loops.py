@@ -7,6 +7,7 @@ from typing import Any
 import numba
 import numpy as np
 from ml_dtypes import bfloat16
+from numba.extending import register_jitable
 
 from gradwire_workers.backends.backend import BLOCK, LANES
 from gradwire_workers.backends.cpu.numba_cache import compiled
@@ -118,32 +119,46 @@ def first_loop(_: object) -> Callable[[], None]:
     return compiled(_nothing)
 
 
+@register_jitable(inline="always")  # type: ignore[untyped-decorator]
+def _sum_block(array: np.ndarray, start: int, stop: int, lanes: np.ndarray) -> float:
+    for j in range(LANES):
+        lanes[j] = 0.0
+    while start + 4 * LANES <= stop:
+        for j in range(LANES):
+            lane = lanes[j]
+            for row in range(4):
+                x = np.float64(array[np.uint64(start + row * LANES + j)])
+                lane += x * x
+            lanes[j] = lane
+        start += 4 * LANES
+    while start < stop:
+        for j in range(min(LANES, stop - start)):
+            x = np.float64(array[np.uint64(start + j)])
+            lanes[j] += x * x
+        start += LANES
+    half = LANES // 2
+    while half:
+        for j in range(half):
+            lanes[j] += lanes[np.uint64(j + half)]
+        half //= 2
+    return float(lanes[0])
+
+
 def _sum_blocks(array: np.ndarray, sums: np.ndarray) -> None:
     lanes = np.empty(LANES)
     for block in range(sums.size):
-        for j in range(LANES):
-            lanes[j] = 0.0
-        start = block * BLOCK
-        stop = min(array.size, (block + 1) * BLOCK)
-        while start + 4 * LANES <= stop:
-            for j in range(LANES):
-                lane = lanes[j]
-                for row in range(4):
-                    x = np.float64(array[np.uint64(start + row * LANES + j)])
-                    lane += x * x
-                lanes[j] = lane
-            start += 4 * LANES
-        while start < stop:
-            for j in range(min(LANES, stop - start)):
-                x = np.float64(array[np.uint64(start + j)])
-                lanes[j] += x * x
-            start += LANES
-        half = LANES // 2
-        while half:
-            for j in range(half):
-                lanes[j] += lanes[np.uint64(j + half)]
-            half //= 2
-        sums[block] = lanes[0]
+        sums[block] = _sum_block(array, block * BLOCK, min(array.size, (block + 1) * BLOCK), lanes)
+
+
+def _sum_bounded_blocks(array: np.ndarray, bounds: np.ndarray, sums: np.ndarray) -> None:
+    lanes = np.empty(LANES)
+    for block in range(sums.size):
+        sums[block] = _sum_block(array, bounds[block], bounds[block + 1], lanes)
+
+
+@cache
+def bounded_sum_loop(key: tuple[str, str]) -> Callable[..., None]:
+    return compiled(_sum_bounded_blocks, _flat(key[1]), _flat(np.int64), _flat(np.float64))
 
 
 @cache

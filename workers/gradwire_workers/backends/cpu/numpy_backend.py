@@ -29,10 +29,10 @@ def _apply(kernel: Kernel, *arguments: Array) -> bool:
         for start in range(0, arrays[0].size, _PIECE):
             pieces = [array[start : start + _PIECE] for array in arrays]
             stores, finite = kernel(h, *pieces)
-            if not finite.all():
-                return False
             for index, values in stores.items():
                 np.copyto(pieces[index], values, casting="no")
+            if not finite.all():
+                return False
     return True
 
 

@@ -28,4 +28,5 @@ class DropAverages(msgspec.Struct, tag="drop_averages"):
     def apply(self, session: Session, arrays: Arrays, inputs: Inputs) -> Pending:
         for name in session.tensors:
             arrays["state"].pop(average_name(name), None)
+        arrays.drop_strip()
         return []

@@ -16,7 +16,7 @@ def draw(
     backend: Backend, like: Mapping[str, Array], sigma: float, seed: tuple[int, ...]
 ) -> dict[str, Array]:
     """Noise in the shapes and dtypes of these arrays."""
-    _, integers = codec.allocate({}, {name: (array.dtype, array.shape) for name, array in like.items()})
+    _, integers = codec.allocate({}, codec.Layout.of(like))
     for name, tensor in integers.items():
         bits = np.random.SFC64(_entropy(seed, name))  # NumPy promises that its raw stream never changes.
         flat = tensor.reshape(-1)

@@ -15,6 +15,7 @@ from gradwire_workers.session.effects.federated import Accumulate, KeepContribut
 from gradwire_workers.session.effects.labels import DropExtras, KeepExtra
 from gradwire_workers.session.effects.masked import AddMasked
 from gradwire_workers.session.state import Session
+from gradwire_workers.session.strip import Strip, StripUpdate
 
 _LIMITS = {code: LARGEST[dtype] for code, dtype in FLOATS.items()}
 
@@ -51,6 +52,7 @@ class Clear(msgspec.Struct, tag="clear"):
     def apply(self, session: Session, arrays: Arrays, inputs: Inputs) -> Pending:
         for field in set(arrays) - {"labels"}:
             arrays[field].clear()
+        arrays.drop_strip()
         return []
 
 
@@ -80,6 +82,39 @@ class Step(msgspec.Struct, tag="step", omit_defaults=True):
     average_share: float = 0.0
 
     def apply(self, session: Session, arrays: Arrays, inputs: Inputs) -> Pending:
+        strip = arrays.make_strip(session, inputs)
+        whole = self._as_one(strip, arrays, inputs) if strip else None
+        return [("", whole)] if whole else self._one_by_one(session, arrays, inputs)
+
+    def _as_one(self, strip: Strip, arrays: Arrays, inputs: Inputs) -> StripUpdate | None:
+        """One update for all the strip's tensors, if they take the same elementwise one and have state."""
+        group = self.groups[0]
+        rule = from_key(group.rule)
+        scales = set(self.scales.values())
+        if len(self.groups) > 1 or len(scales) > 1 or self.noise_sigma or rule.has_stages or not rule.exact:
+            return None
+        prefixes = [prefix for prefix, _ in _slots(group.rule, strip.info.shape)]
+        if self.average_share:
+            prefixes.append(average.average_name(""))
+        state = [strip.joined(arrays["state"], prefix) for prefix in prefixes]
+        if any(array is None for array in state):
+            return None
+        mean = state.pop() if self.average_share else None
+        return StripUpdate(
+            rule,
+            group.scalars,
+            strip.joined(arrays["parameters"]),
+            inputs.strip_on_device(strip),
+            tuple(state),
+            _LIMITS[strip.info.code],
+            self.clip_value,
+            next(iter(scales), None),
+            average=mean,
+            average_share=self.average_share,
+            strip=strip,
+        )
+
+    def _one_by_one(self, session: Session, arrays: Arrays, inputs: Inputs) -> Pending:
         gradients = inputs.on_device("gradients", session)
         parameters = arrays["parameters"]
         state = arrays["state"]

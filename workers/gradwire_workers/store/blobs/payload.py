@@ -4,7 +4,7 @@ import asyncio
 
 import xxhash
 
-from gradwire.codec import Fields
+from gradwire.codec import Fields, Views
 from gradwire.dtypes import Tensor
 from gradwire_workers.redis import keys
 from gradwire_workers.redis.script import Call
@@ -32,7 +32,7 @@ class Payload:
         stored_as: Blob | None = None,
     ) -> None:
         self.data = data
-        self.decoded: tuple[Fields, dict[str, Tensor]] | None = None  # Its first reader may leave this here.
+        self.decoded: tuple[Fields, Views] | None = None  # Its first reader may leave this here.
         self.store = stored_as.store if stored_as else store or blobs.store_for(data.size)
         self.is_adopted = False
         self.uploads = 1

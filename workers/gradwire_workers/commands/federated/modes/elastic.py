@@ -55,8 +55,7 @@ class Elastic(FedAsync):
                 version=session.version,
             )
         given = request.inputs.on_device("parameters", session)
-        layout = {name: (session.tensors[name].dtype, session.tensors[name].shape) for name in given}
-        body, views = codec.allocate(fields, layout)
+        body, views = codec.allocate(fields, codec.Layout.of({name: session.tensors[name] for name in given}))
         for name, own in given.items():
             if slot is not None and is_float(own.dtype) and not session.tensors[name].frozen:
                 own = own.reshape(-1) + request.arrays["held"][state_name(slot, name)].reshape(-1)
