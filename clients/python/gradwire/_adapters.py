@@ -35,7 +35,7 @@ def require_unfederated(status: Mapping[str, Any]) -> None:
 
 def resumable(session: Session, if_exists: IfExists, rule: str) -> dict[str, Any] | None:
     """The status of the session to go on with, or None if one is to be created. "keep" is "resume"."""
-    if if_exists not in get_args(IfExists):
+    if if_exists not in get_args(IfExists.__value__):
         raise Invalid(f'if_exists is "error", "resume" or "replace", not {if_exists!r}')
     if if_exists == "replace":
         return None

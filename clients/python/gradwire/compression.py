@@ -13,6 +13,7 @@ from gradwire.errors import Invalid, NotFinite
 type Compression = Literal["float16", "bfloat16", "int8"]
 
 BLOCK_SIZE = 256
+_KINDS = get_args(Compression.__value__)
 
 
 @dataclass
@@ -28,8 +29,8 @@ def compress(
     deltas: Mapping[str, Tensor], to: Compression, errors: Mapping[str, Tensor] | None = None
 ) -> Compressed:
     """`deltas` plus the `errors` of the last upload that was accepted, so that rounding never adds up."""
-    if to not in get_args(Compression):
-        raise Invalid(f"compression is one of {', '.join(get_args(Compression))}, not {to!r}")
+    if to not in _KINDS:
+        raise Invalid(f"compression is one of {', '.join(_KINDS)}, not {to!r}")
     result = Compressed()
     errors = dict(errors or {})
     for name, delta in deltas.items():
