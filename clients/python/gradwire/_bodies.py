@@ -1,21 +1,67 @@
-"""The bodies of requests, from a caller's tensors or file."""
+"""The bodies of requests, from a caller's fields and tensors, or from a file."""
 
 import os
 import sys
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
-from gradwire import codec
-from gradwire._plans import Body, Progress
+from gradwire import _header, _lazy
+from gradwire._files import FilePath
+from gradwire._json import plain
+from gradwire._transport.messages import PIECE_BYTES, Parts, Progress
 from gradwire.dtypes import Tensor
 from gradwire.errors import Invalid
 
 type Tensors = Mapping[str, Any]
-type FilePath = str | os.PathLike[str]
 
-_PIECE_BYTES = 1 << 20
+
+@dataclass(slots=True)
+class Body:
+    parts: Parts
+    size: int
+
+    def reported(self, progress: Progress | None) -> "Body":
+        """The same bytes, with `progress` told of each slice that has been sent."""
+        return Body(_Reported(self, progress), self.size) if progress else self
+
+
+def body(fields: Mapping[str, Any], main: Tensors | None = None, **tagged: Tensors | None) -> Body:
+    """A request's body from its fields (None for absent), its untagged tensors and the other fields' ones."""
+    present = {name: value for name, value in fields.items() if value is not None}
+    tensors = {}
+    for field, given in (("", main), *tagged.items()):
+        if given is not None:
+            require_mapping(given)
+            tensors[field] = given
+    if not tensors:
+        return exact_body(present)
+    parts = _lazy.array_bodies.encode(plain(present) if present else present, tensors)
+    return Body(parts, sum(map(len, parts)))
+
+
+def exact_body(fields: Mapping[str, Any]) -> Body:
+    """A body with no tensors, in which None is sent as null."""
+    header, _ = _header.write(plain(fields), {})
+    return Body([header], len(header))
+
+
+def require_mapping(tensors: object) -> None:
+    if not isinstance(tensors, Mapping):
+        raise Invalid(f"tensors are a mapping of name to array, not a {type(tensors).__name__}")
+
+
+def file_body(file: FilePath | Tensor) -> Body:
+    """A safetensors file as a body: from its path, or from its bytes as uint8."""
+    if isinstance(file, str | os.PathLike):
+        # An error in opening it would pass for the network's once it is being sent, and be retried.
+        with open(file, "rb") as opened:
+            return Body(_File(file), os.fstat(opened.fileno()).st_size)
+    if not isinstance(file, _lazy.numpy.ndarray):
+        raise Invalid(
+            f"a file is given as a path, or as its bytes in a uint8 array, not a {type(file).__name__}"
+        )
+    return Body([file.data], file.size)
 
 
 def ties(tensors: Tensors | None) -> dict[str, str] | None:
@@ -23,30 +69,12 @@ def ties(tensors: Tensors | None) -> dict[str, str] | None:
     torch = sys.modules.get("torch")
     if torch is None or not isinstance(tensors, Mapping):
         return None
-    from gradwire.torch._arrays import place_of
+    of_torch = {name: tensor for name, tensor in tensors.items() if isinstance(tensor, torch.Tensor)}
+    if not of_torch:
+        return None
+    from gradwire.torch._arrays import tied_names
 
-    first: dict[Hashable, str] = {}
-    tied = {}
-    for name, tensor in tensors.items():
-        if isinstance(tensor, torch.Tensor):
-            earlier = first.setdefault(place_of(tensor), name)
-            # One plain tensor under two names only gives two of them the same first value.
-            if earlier != name and (tensor is not tensors[earlier] or isinstance(tensor, torch.nn.Parameter)):
-                tied[name] = earlier
-    return tied or None
-
-
-def body(fields: Mapping[str, Any], main: Tensors | None = None, **tagged: Tensors | None) -> Body:
-    """A request's body from its fields (None for absent), its untagged tensors and the other fields' ones."""
-    tensors = {}
-    for field, given in (("", main), *tagged.items()):
-        if given is not None and not isinstance(given, Mapping):
-            raise Invalid(f"tensors are a mapping of name to array, not a {type(given).__name__}")
-        for name, value in (given or {}).items():
-            if not isinstance(name, str) or name.startswith("@"):
-                raise Invalid(f"a tensor's name is text that does not start with '@', unlike {name!r}")
-            tensors[codec.tagged(field, name) if field else name] = as_array(name, value)
-    return Body.of({name: value for name, value in fields.items() if value is not None}, tensors)
+    return tied_names(of_torch) or None
 
 
 class Frozen(str):
@@ -68,63 +96,28 @@ def with_frozen(settings: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def as_array(name: str, value: Any) -> Tensor:
-    if isinstance(value, np.ndarray):
-        return value
-    torch = sys.modules.get("torch")
-    if torch and isinstance(value, torch.Tensor):
-        from gradwire.torch._arrays import to_array
-
-        # A quantization observer resizes its tiny buffers, which torch cannot once NumPy has had a view.
-        return to_array(value if value.numel() > 1 else value.detach().clone())
-    try:
-        array = np.asarray(value)
-    except (ValueError, TypeError, RuntimeError) as error:
-        raise Invalid(f"tensor {name!r} cannot be read as an array: {error}") from None
-    # As in JSON, plain numbers are floats: [1, 2] is a parameter, not an integer buffer.
-    return array.astype(float) if array.dtype.kind == "i" and not hasattr(value, "dtype") else array
-
-
-def file_body(file: FilePath | Tensor, progress: Progress | None) -> Body:
-    """A safetensors file as a body: from its path, or from its bytes as uint8."""
-    if isinstance(file, np.ndarray):
-        return Body([file.data], file.size)
-    if not isinstance(file, str | os.PathLike):
-        raise Invalid(
-            f"a file is given as a path, or as its bytes in a uint8 array, not a {type(file).__name__}"
-        )
-    pieces = _File(file, progress)
-    return Body(pieces, pieces.size)
-
-
 class _File:
     """A file's bytes, read afresh for each attempt to send them."""
 
-    def __init__(self, path: FilePath, progress: Progress | None) -> None:
-        self.path = path
-        self.progress = progress
-        self.size = os.path.getsize(path)
+    def __init__(self, path: FilePath) -> None:
+        self._path = path
 
     def __iter__(self) -> Iterator[bytes]:
-        with open(self.path, "rb") as file:
-            while piece := file.read(_PIECE_BYTES):
+        with open(self._path, "rb") as file:
+            while piece := file.read(PIECE_BYTES):
                 yield piece
-                if self.progress:
-                    self.progress(file.tell(), self.size)
 
 
-class Reported:
-    """A body in memory, in slices, with its progress reported after each."""
-
+class _Reported:
     def __init__(self, body: Body, progress: Progress) -> None:
-        self.body = body
-        self.progress = progress
+        self._body = body
+        self._progress = progress
 
     def __iter__(self) -> Iterator[memoryview | bytes]:
         sent = 0
-        for part in self.body.parts:
-            for start in range(0, len(part), _PIECE_BYTES):
-                piece = part[start : start + _PIECE_BYTES]
+        for part in self._body.parts:
+            for start in range(0, len(part), PIECE_BYTES):
+                piece = part[start : start + PIECE_BYTES]
                 yield piece
                 sent += len(piece)
-                self.progress(sent, self.body.size)
+                self._progress(sent, self._body.size)

@@ -17,6 +17,8 @@ from gradwire.errors import Invalid, Unreadable
 type Fields = dict[str, Any]
 type Layout = Mapping[str, tuple[DType, tuple[int, ...]]]
 
+MEDIA_TYPE = "application/vnd.safetensors"
+
 _METADATA = "__metadata__"
 _LEAD = b'{"__metadata__":{"gradwire":'
 _FORMAT = b',"format":"pt"'

@@ -13,7 +13,7 @@ import time
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from gradwire._bodies import FilePath
+from gradwire._files import FilePath
 from gradwire.client import Client
 from gradwire.errors import Unavailable
 

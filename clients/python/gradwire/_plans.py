@@ -3,7 +3,7 @@
 import logging
 import random
 import time
-from collections.abc import Callable, Generator, Iterable, Mapping
+from collections.abc import Generator, Mapping
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -12,13 +12,11 @@ from urllib.parse import urlencode
 
 import httpx
 
-from gradwire import codec, keys
-from gradwire._json import plain
-from gradwire._transport import Received, Request
-from gradwire.dtypes import Tensor
+from gradwire import keys
+from gradwire._bodies import Body
+from gradwire._header import MEDIA_TYPE
+from gradwire._transport.messages import Progress, Received, Request
 from gradwire.errors import Error, Forbidden, Invalid, TooLarge, Unauthorized, Unavailable
-
-type Progress = Callable[[int, int], None]
 
 _log = logging.getLogger("gradwire")
 
@@ -30,28 +28,8 @@ _OF_GATEWAYS = {401: Unauthorized, 403: Forbidden, 413: TooLarge}
 _url = lru_cache(1024)(httpx.URL)
 
 
-@dataclass(slots=True)
-class Send:
-    """A request to make. With a `sink`, a successful reply's body is written there as it arrives."""
-
-    request: Request
-    sink: BinaryIO | None = None
-    progress: Progress | None = None
-
-
 # A plan yields a request to make or seconds to sleep, and is resumed with the reply or the transport's error.
-type Plan[T] = Generator[Send | float, Received | httpx.RequestError | None, T]
-
-
-@dataclass(slots=True)
-class Body:
-    parts: Iterable[memoryview | bytes]
-    size: int
-
-    @classmethod
-    def of(cls, fields: Mapping[str, Any], tensors: Mapping[str, Tensor] | None = None) -> "Body":
-        parts = codec.encode(plain(fields) if fields else fields, tensors or {})
-        return cls(parts, sum(map(len, parts)))
+type Plan[T] = Generator[Request | float, Received | httpx.RequestError | None, T]
 
 
 @dataclass
@@ -85,11 +63,11 @@ class Server:
         With `outage_s` it tries for that long rather than `retry_s`, and logs that it is waiting.
         """
         url = f"{self.url}/v1{path}"
-        if given := {name: value for name, value in (query or {}).items() if value is not None}:
-            url += f"?{urlencode(given)}"
+        if query:
+            url += _query_string(query)
         headers = [*self.headers]
         if body:
-            headers += [("Content-Type", codec.MEDIA_TYPE), ("Content-Length", str(body.size))]
+            headers += [("Content-Type", MEDIA_TYPE), ("Content-Length", str(body.size))]
         if minimal:
             headers.append(("Prefer", "return=minimal"))
         if key is not None and not (key and key.isascii() and key.isprintable()):
@@ -97,8 +75,9 @@ class Server:
         with keys.borrow() if key is None else nullcontext((key, 0)) as (key, sequence):
             if method != "GET":
                 headers += [("Idempotency-Key", key), ("Idempotency-Sequence", str(sequence))]
-            request = Request(method, _url(url), headers, body.parts if body else (), self.timeout_s + wait_s)
-            return (yield from self._send_with_retries(Send(request, sink, progress), outage_s))
+            parts = body.parts if body else ()
+            request = Request(method, _url(url), headers, parts, self.timeout_s + wait_s, sink, progress)
+            return (yield from self._send_with_retries(request, outage_s))
 
     def _patience_s(self, outage_s: float | None) -> float:
         if self.gone:
@@ -106,12 +85,12 @@ class Server:
         usual_s = self.retry_s if self.reached else min(self.retry_s, _FIRST_CONTACT_S)
         return usual_s if outage_s is None else max(usual_s, outage_s)
 
-    def _send_with_retries(self, send: Send, outage_s: float | None) -> Plan[Received]:
+    def _send_with_retries(self, request: Request, outage_s: float | None) -> Plan[Received]:
         failing_since = None
         pause_s = 0.02
         next_notice_s = _FIRST_NOTICE_S
         while True:
-            outcome = yield send
+            outcome = yield request
             asked_s = 0.0
             if isinstance(outcome, Received):
                 self.reached = True
@@ -145,3 +124,13 @@ class Server:
         return kind(
             f"{self.url} answered {received.status}, and not as gradwire would: {received.excerpt()!r}"
         )
+
+
+def _query_string(query: Mapping[str, Any]) -> str:
+    """None and False are left out."""
+    given = {
+        name: "true" if value is True else value
+        for name, value in query.items()
+        if value is not None and value is not False
+    }
+    return f"?{urlencode(given)}" if given else ""

@@ -3,8 +3,9 @@
 from collections.abc import AsyncIterator, Iterator
 from typing import Any, Self, Unpack
 
-from gradwire._calls import ClientCalls, SessionCalls
-from gradwire._io import Awaiting, Blocking, Options, awaiting, blocking
+from gradwire._calls.client import ClientCalls
+from gradwire._calls.session import SessionCalls
+from gradwire._connection import Awaiting, Blocking, Options, awaiting, blocking
 from gradwire._site.participant import LoopOptions, Participant
 from gradwire._site.round import RoundCalls
 

@@ -10,14 +10,13 @@ from typing import Any
 import numpy as np
 
 from gradwire import _header, buffers, dtypes
+from gradwire._header import MEDIA_TYPE as MEDIA_TYPE
 from gradwire._header import Fields as Fields
 from gradwire._header import Layout
 from gradwire._json import read_json as read_json
 from gradwire._json import refuse_repeats as refuse_repeats
 from gradwire.dtypes import Tensor
 from gradwire.errors import Invalid, Unreadable
-
-MEDIA_TYPE = "application/vnd.safetensors"
 
 _LOOKALIKES = {
     b"\x93NUMPY": "a .npy file",

@@ -25,12 +25,16 @@ class Compressed:
     errors: dict[str, Tensor] = field(default_factory=dict)
 
 
+def require_known(compression: str) -> None:
+    if compression not in _KINDS:
+        raise Invalid(f"compression is one of {', '.join(_KINDS)}, not {compression!r}")
+
+
 def compress(
     deltas: Mapping[str, Tensor], to: Compression, errors: Mapping[str, Tensor] | None = None
 ) -> Compressed:
     """`deltas` plus the `errors` of the last upload that was accepted, so that rounding never adds up."""
-    if to not in _KINDS:
-        raise Invalid(f"compression is one of {', '.join(_KINDS)}, not {to!r}")
+    require_known(to)
     result = Compressed()
     errors = dict(errors or {})
     for name, delta in deltas.items():
@@ -42,7 +46,8 @@ def compress(
         else:
             narrow = dtypes.BY_NAME[to]
             largest = dtypes.LARGEST[narrow]
-            sent = result.deltas[name] = np.asarray(wanted.clip(-largest, largest), narrow)
+            sent = np.asarray(wanted.clip(-largest, largest), narrow)
+            result.deltas[name] = sent
         errors[name] = wanted - sent.astype(wanted.dtype, copy=False)
     result.errors = errors
     return result

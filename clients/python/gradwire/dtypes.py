@@ -3,8 +3,9 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-from numpy.typing import NDArray
+if TYPE_CHECKING:  # An alias is not evaluated, so naming a `Tensor` loads no NumPy.
+    import numpy as np
+    from numpy.typing import NDArray
 
 type Tensor = NDArray[Any]
 type DType = np.dtype[Any]

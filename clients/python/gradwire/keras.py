@@ -10,7 +10,7 @@ import keras
 import numpy as np
 
 from gradwire import _adapters, _marks, _trees
-from gradwire._bodies import as_array
+from gradwire._array_bodies import as_array
 from gradwire._stepper import Stepper
 from gradwire.client import Client, Session
 from gradwire.dtypes import Tensor

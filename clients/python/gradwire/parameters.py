@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from gradwire import codec
+from gradwire import _lazy
 from gradwire.dtypes import Tensor
 
 
@@ -19,11 +19,11 @@ class Parameters(dict[str, Tensor]):
 
     @classmethod
     def from_body(cls, body: Tensor) -> "Parameters":
-        return cls.of(*codec.decode(body))
+        return cls.of(*_lazy.codec.decode(body))
 
     @classmethod
     def of(cls, fields: dict[str, Any], tensors: dict[str, Tensor]) -> "Parameters":
-        grouped = codec.by_field(tensors, "parameters")
+        grouped = _lazy.codec.by_field(tensors, "parameters")
         parameters = cls(grouped.get("parameters", {}))
         for second, first in fields.get("tied", {}).items():
             if first in parameters:

@@ -6,24 +6,25 @@ import math
 import time
 from typing import TYPE_CHECKING, TypedDict
 
-from gradwire._bodies import FilePath
-from gradwire._calls import POLL_S, Json, SessionCalls
+from gradwire import _lazy
+from gradwire._calls.handle import Json, poll_s
+from gradwire._calls.session import SessionCalls
+from gradwire._files import FilePath
 from gradwire._plans import Plan
-from gradwire._site.state import States
-from gradwire.compression import Compression, compress
 from gradwire.dtypes import Tensor
 from gradwire.errors import Conflict, Invalid
 from gradwire.parameters import Parameters
 
 if TYPE_CHECKING:
     from gradwire._site.secure import SecureRound
+    from gradwire._site.state import States
 
 _log = logging.getLogger("gradwire")
 
 
 class LoopOptions(TypedDict, total=False):
     until_version: int | None
-    compression: Compression | None
+    compression: "_lazy.compression.Compression | None"
     timeout_s: float
     state_dir: FilePath | None
     secure: bool
@@ -32,20 +33,20 @@ class LoopOptions(TypedDict, total=False):
 class Participant:
     """What a client remembers from one round to the next."""
 
-    states: States  # It is made once the status has given the client's name.
+    states: "States"  # It is made once the status has given the client's name.
 
     def __init__(
         self,
         session: SessionCalls,
         client: str | int | None,
         until_version: int | None = None,
-        compression: Compression | None = None,
+        compression: "_lazy.compression.Compression | None" = None,
         timeout_s: float = math.inf,
         state_dir: FilePath | None = None,
         secure: bool = False,
     ) -> None:
         if compression:
-            compress({}, compression)  # so that a misspelling is found before any training
+            _lazy.compression.require_known(compression)  # Before any training, which it would waste.
         self.session = copy.copy(session)
         self.session._outage_s = timeout_s
         self.client = "" if client is None else str(client)
@@ -103,7 +104,7 @@ class Participant:
 
     def _wait(self, turn: str | None, end: float) -> Json:
         """The query of a long poll, or of a plain request if there is no turn to wait out."""
-        wait_s = max(0.0, min(POLL_S, end - time.monotonic())) if turn else None
+        wait_s = poll_s(end) if turn else None
         last = None if self._until_version is None else max(0, self._until_version)
         return {"turn": turn, "wait": wait_s, "until_version": last}
 
@@ -121,7 +122,7 @@ class Participant:
             query = self._wait(self.turn, end)
             received = yield from self.session._call("GET", "/parameters", query=query, wait_s=query["wait"])
             if received.status == 200:
-                polled = Parameters.from_body(received.body)
+                polled = Parameters.from_body(received.array())
                 return polled if polled.version > self.place[0] else None
             if time.monotonic() >= end:
                 return None
@@ -134,7 +135,7 @@ class Participant:
         self._require_usable(status)
         self.client = status["site"]["client"]
         if not self.status:
-            self.states = States(self._state_dir, self.session.name, self.client)
+            self.states = _lazy.site_state.States(self._state_dir, self.session.name, self.client)
         if status["id"] != self.status.get("id"):  # Nothing of a replaced session carries over.
             self.own = None
             self.sat_out = None
@@ -198,9 +199,7 @@ class Participant:
         """In a secure session, keys and shares come before the training."""
         if not self.status["settings"]["federation"]["secure"]:
             return True
-        from gradwire._site.secure import SecureRound  # Only secure sessions wait for `cryptography` to load.
-
-        joining = SecureRound(self.session, self.client, self.status, self.place[1])
+        joining = _lazy.site_secure.SecureRound(self.session, self.client, self.status, self.place[1])
         self.secure_round = joining if (yield from joining.join(base.version, end)) else None
         return self.secure_round is not None
 
@@ -208,7 +207,5 @@ class Participant:
         """A member that is looking for a round has restarted, or has skipped this one."""
         secure = status["round"] and status["round"]["secure"]
         if secure and secure["members"] and secure["phase"] != "keys" and self._left_round != self.place[1]:
-            from gradwire._site.secure import leave
-
-            yield from leave(self.session, self.client, status["id"], self.place[1])
+            yield from _lazy.site_secure.leave(self.session, self.client, status["id"], self.place[1])
             self._left_round = self.place[1]

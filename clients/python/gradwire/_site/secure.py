@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from gradwire._bodies import body
-from gradwire._calls import POLL_S, Json, SessionCalls
+from gradwire._calls.handle import Handle, Json, poll_s
 from gradwire._plans import Plan, Server
 from gradwire.dtypes import Tensor
 from gradwire.errors import BudgetSpent, Invalid, NotInCohort, Stale
@@ -16,7 +16,7 @@ from gradwire.secure.binding import Binding
 from gradwire.secure.member import Member
 
 
-def leave(session: SessionCalls, client: str, session_id: str, number: int) -> Plan[None]:
+def leave(session: Handle, client: str, session_id: str, number: int) -> Plan[None]:
     """Tells the others not to wait for this site."""
     fields = {"client": client, "session_id": session_id, "round": number}
     with suppress(Stale):
@@ -26,7 +26,7 @@ def leave(session: SessionCalls, client: str, session_id: str, number: int) -> P
 class SecureRound:
     """Its secrets are only ever in memory, so a site that restarts leaves the round."""
 
-    def __init__(self, session: SessionCalls, client: str, status: Json, number: int) -> None:
+    def __init__(self, session: Handle, client: str, status: Json, number: int) -> None:
         self._session = session
         self._status = status
         self._member = Member(Binding(status["id"], number), client)
@@ -37,7 +37,7 @@ class SecureRound:
         """Leaves the round through `server`, unless the site has sent its update."""
         binding = self._member.binding
         if not self.is_masked:
-            session = SessionCalls(server, self._session.name)
+            session = Handle(server, self._session.name)
             yield from leave(session, self._member.client, binding.session_id, binding.round)
 
     def _send(self, message: str, fields: Mapping[str, Any], **tensors: Mapping[str, Tensor]) -> Plan[bool]:
@@ -57,7 +57,7 @@ class SecureRound:
         """What the `wanted` phase needs, once the `present` one is over. None if this site is not in it."""
         binding = self._member.binding
         while True:
-            wait_s = max(0.0, min(POLL_S, end - time.monotonic()))
+            wait_s = poll_s(end)
             query = {"client": self._member.client, "turn": self.turn, "wait": wait_s}
             view = yield from self._session._json("GET", "/secure", query=query, wait_s=wait_s)
             # The turn of a later round is not one to wait out: that round may be waiting for this site.

@@ -2,7 +2,6 @@
 
 import hashlib
 import logging
-import os
 import secrets
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from gradwire import codec
-from gradwire._bodies import FilePath, as_array
+from gradwire import _files, codec
+from gradwire._array_bodies import as_array
+from gradwire._files import FilePath
 from gradwire.dtypes import Tensor
 from gradwire.errors import Invalid
 
@@ -32,8 +32,10 @@ class States:
             self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
 
     def _tags(self) -> list[str]:
-        """Oldest first, since each starts with a count."""
-        return sorted([path.name for path in self._folder.iterdir()] if self._folder else self._in_memory)
+        """Oldest first, since each starts with a count. Other files, such as .DS_Store, are not states."""
+        return sorted(
+            [path.name for path in self._folder.glob("[0-9]*-*")] if self._folder else self._in_memory
+        )
 
     def current(self, site: Mapping[str, Any]) -> dict[str, Tensor]:
         """A copy of the state that counts, by the status's `site`. Older ones are dropped."""
@@ -70,21 +72,8 @@ class States:
         count = max((int(tag.partition("-")[0]) for tag in self._tags()), default=0) + 1
         tag = f"{count:012}-{secrets.token_hex(8)}"
         if self._folder:
-            _write_durably(self._folder / tag, packed)
+            with _files.replacing(self._folder / tag) as file:
+                file.write(packed.data)
         else:
             self._in_memory[tag] = packed
         return tag
-
-
-def _write_durably(path: Path, packed: Tensor) -> None:
-    """A file that a crash cuts short does no harm, because its tag was never sent."""
-    with path.open("wb") as file:
-        file.write(packed.data)
-        file.flush()
-        os.fsync(file.fileno())
-    if os.name == "posix":  # Elsewhere a folder cannot be opened.
-        folder = os.open(path.parent, os.O_RDONLY)
-        try:
-            os.fsync(folder)
-        finally:
-            os.close(folder)

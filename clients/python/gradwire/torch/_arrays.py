@@ -1,7 +1,7 @@
 """Between torch tensors and the SDK's arrays, sharing memory where both are on the host."""
 
 import zlib
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 
 import numpy as np
 import torch
@@ -47,6 +47,18 @@ def place_of(tensor: torch.Tensor) -> Hashable:
     """Equal for two tensors only if they are the same elements of the same memory."""
     address = tensor.data_ptr() if tensor.layout is torch.strided and tensor.numel() else 0
     return (tensor.device, address, tensor.dtype, tensor.shape, tensor.stride()) if address else id(tensor)
+
+
+def tied_names(tensors: Mapping[str, torch.Tensor]) -> dict[str, str]:
+    """The second names of tied weights, each with its first name."""
+    first: dict[Hashable, str] = {}
+    tied = {}
+    for name, tensor in tensors.items():
+        earlier = first.setdefault(place_of(tensor), name)
+        # One plain tensor under two names only gives two of them the same first value.
+        if earlier != name and (tensor is not tensors[earlier] or isinstance(tensor, torch.nn.Parameter)):
+            tied[name] = earlier
+    return tied
 
 
 def shape_of(tensor: torch.Tensor) -> tuple[int, ...]:

@@ -8,7 +8,8 @@ import numpy as np
 import torch
 
 from gradwire import spelling
-from gradwire._bodies import Frozen, as_array
+from gradwire._array_bodies import as_array
+from gradwire._bodies import Frozen
 from gradwire.dtypes import Tensor
 from gradwire.errors import Invalid
 from gradwire.torch._arrays import place_of, shape_of, to_array, to_tensor

@@ -1,0 +1,1 @@
+"""Every call of the SDK, written once as a plan."""
