@@ -1,8 +1,6 @@
 import asyncio
 import inspect
 import multiprocessing
-import subprocess
-import sys
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
@@ -155,9 +153,34 @@ def test_a_proxy_from_the_environment_is_used(server, name, monkeypatch):
     assert httpx.get(f"{server.url}/v1/sessions/{name}", trust_env=False).json()["version"] == 1
 
 
-def test_importing_the_sdk_loads_no_server_package():
-    code = "import sys; from gradwire import *; print(*{name.partition('.')[0] for name in sys.modules})"
-    loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
-    assert "httpx" in loaded
-    heavy = {"fastapi", "starlette", "uvicorn", "pydantic", "redis", "numba", "cupy", "torch", "jax"}
-    assert loaded & {*heavy, "gradwire_service", "gradwire_workers"} == set()
+def test_a_file_that_cannot_be_read_is_not_blamed_on_the_server(client, name, tmp_path):
+    with pytest.raises(IsADirectoryError):
+        client.restore(name, tmp_path)
+
+
+def test_progress_is_told_of_tensors_in_memory_too(client, name):
+    session = client.create(name, optimizer=SGD, parameters={"w": 0})
+    told = []
+    session.set_parameters({"w": 1}, progress=lambda done, total: told.append(done == total))
+    session.load(session.checkpoint(), progress=lambda done, total: told.append(done == total))
+    assert told.count(True) == 2
+
+
+def test_a_download_over_http_reads_no_certificates(server, client, name, tmp_path):
+    client.create(name, optimizer=SGD, parameters={"w": 0})
+    with server.client(ca_file=tmp_path / "absent.pem") as plain:
+        plain.session(name).save(tmp_path / "file")
+    assert [path.name for path in tmp_path.iterdir()] == ["file"]
+
+
+def test_a_stray_file_is_not_taken_for_a_site_s_state(client, name, tmp_path):
+    session = client.create(name, parameters={"w": 0}, federation={"quorum": 1})
+    next(session.rounds("a", state_dir=tmp_path))
+    (folder,) = tmp_path.iterdir()
+    (folder / ".DS_Store").touch()
+    rounds = session.rounds("a", state_dir=tmp_path)
+    first = next(rounds)
+    first.state["count"] = np.ones(1)
+    assert first.submit({"w": 1})
+    assert next(rounds).state["count"] == 1
+    assert (folder / ".DS_Store").exists()

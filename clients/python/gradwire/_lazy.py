@@ -14,6 +14,7 @@ _MODULES = {
     "buffers": "gradwire.buffers",
     "codec": "gradwire.codec",
     "compression": "gradwire.compression",
+    "metadata": "importlib.metadata",
     "numpy": "numpy",
     "published": "gradwire._published",
     "site_secure": "gradwire._site.secure",
@@ -28,6 +29,7 @@ __all__ = [
     "buffers",
     "codec",
     "compression",
+    "metadata",
     "numpy",
     "published",
     "site_secure",
@@ -37,6 +39,7 @@ __all__ = [
 
 if TYPE_CHECKING:
     import asyncio
+    from importlib import metadata
 
     import numpy
 

@@ -139,7 +139,8 @@ def test_fork_and_a_checkpoint_carry_the_state(run, client, session):
     assert load_file("run.safetensors")["w"].tolist() == [0, 1]
     assert run("import", f"{session.name}/copy", "run.safetensors").status == 0
     assert client.session(f"{session.name}/copy").step({"w": [0, 0]})["w"].tolist() == [-0.5, 0.5]
-    assert run("import", session.name, "run.safetensors").refused(4, "exists")
+    assert run("import", session.name, "run.safetensors").refused(4, "--if-exists=keep")
+    assert run("fork", session.name, f"{session.name}/fork").refused(4, "--if-exists=keep")
     assert run("create", "other", "optimizer=sgd", "-m", "run.safetensors").refused(1, "gradwire import")
 
 

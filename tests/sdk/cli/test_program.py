@@ -33,13 +33,36 @@ def test_help_lists_every_command_without_the_server():
     assert {*commands.split()} <= {line.strip("│| ").split(" ")[0] for line in shown.stdout.splitlines()}
 
 
-def test_help_and_the_sdk_load_only_what_they_need():
-    listing = "import atexit, sys; atexit.register(lambda: print(*sys.modules))"
-    loaded = set(python(f"{listing}; import gradwire.__main__", "--help").stdout.split())
-    assert ("gradwire.cli" in loaded, "numpy" in loaded) == (True, False)
-    loaded = set(python(f"{listing}; from gradwire import *").stdout.split())
+def modules_loaded_by(text, *arguments):
+    listing = "import atexit, sys; atexit.register(lambda: print(*sys.modules, file=sys.stderr))"
+    done = python(f"{listing}; {text}", *arguments)
+    assert done.returncode == 0, done.stderr
+    return set(done.stderr.splitlines()[-1].split())
+
+
+def test_help_loads_no_numpy():
+    loaded = modules_loaded_by("import gradwire.__main__", "--help")
+    assert "gradwire.cli.looking" in loaded
+    assert "numpy" not in loaded
+
+
+def test_the_sdk_loads_no_server_package_and_no_framework():
+    loaded = modules_loaded_by("from gradwire import *")
     assert "gradwire._local" in loaded
-    assert not loaded & {*SERVER_ONLY, "typer", "pydantic", "torch", "jax", "gradwire_workers"}
+    frameworks = {"typer", "pydantic", "cupy", "torch", "jax"}
+    assert not loaded & {*SERVER_ONLY, *frameworks, "gradwire_service", "gradwire_workers"}
+
+
+@pytest.mark.parametrize(
+    "command", ["ls", "show {}", "history {}", "set {} lr=1", "keep {} best", "token {} a", "rm -y {}"]
+)
+def test_a_command_that_moves_no_tensor_loads_only_what_it_needs(server, session, command):
+    arguments = [*command.format(session.name).split(), "--url", server.url]
+    without_tls = "import ssl; ssl.SSLContext.__new__ = None"
+    loaded = modules_loaded_by(f"{without_tls}; import gradwire.__main__", *arguments)
+    assert "gradwire.client" in loaded
+    assert not loaded & {"numpy", "ml_dtypes", "yaml", "cryptography", "asyncio", "httpcore"}
+    assert not loaded & {"gradwire_service", "gradwire_workers", "gradwire.cli.backups"}
 
 
 def test_every_error_is_public():
@@ -70,7 +93,8 @@ def test_failures_are_one_line_with_their_own_status(run, monkeypatch):
     assert run("ls", "--url", f"127.0.0.1:{free_port()}").refused(6, "gradwire serve")
 
 
-def test_a_command_that_moves_no_tensor_does_not_wait_for_ml_dtypes(server):
-    command = [sys.executable, "-X", "importtime", "-m", "gradwire", "ls", "--url", server.url]
-    imported = subprocess.run(command, check=True, capture_output=True, text=True).stderr
-    assert ("gradwire._calls" in imported, "ml_dtypes" in imported) == (True, False)
+def test_only_a_missing_session_brings_the_advice_to_create_one(run, server, session):
+    assert run("forget", "no-such-session", "best").refused(3, "gradwire create")
+    assert run("backup", "saved", "no-such-session").refused(3, "gradwire create")
+    assert run("forget", session.name, "best").refused(3, "no label")
+    assert run("show", session.name, "--url", f"{server.url}/v1").refused(3, "no route")

@@ -2,13 +2,13 @@
 
 import sys
 from collections.abc import Sequence
-from importlib.metadata import entry_points, version
+from importlib import import_module
 from typing import Annotated, Any, NoReturn
 
 import typer
 
-from gradwire import errors
-from gradwire.cli import backups, changing, looking, output, tokens, versions
+from gradwire import _lazy, errors
+from gradwire.cli import output
 
 _STATUSES: dict[type[errors.Error], int] = {
     errors.NotFound: 3,
@@ -19,39 +19,37 @@ _STATUSES: dict[type[errors.Error], int] = {
     errors.Unavailable: 6,
     errors.Overloaded: 6,
 }
-_PANELS: dict[str, dict[str, Any]] = {
-    "Look": {
-        "ls": looking.ls,
-        "show": looking.show,
-        "history": looking.history,
-        "evaluations": looking.evaluations,
-        "events": looking.events,
-        "versions": versions.versions,
-        "workers": looking.workers,
-        "storage": looking.storage,
-    },
-    "Change": {
-        "create": changing.create,
-        "set": changing.configure,
-        "fork": changing.fork,
-        "keep": versions.keep,
-        "forget": versions.forget,
-        "rewind": versions.rewind,
-        "rm": changing.remove,
-        "export": changing.export,
-        "download": changing.download,
-        "import": changing.restore,
-        "backup": backups.backup,
-        "restore": backups.restore,
-        "token": tokens.token,
-    },
+# Each command's panel in the help, module and function. Only the one that runs is imported.
+_COMMANDS = {
+    "demo": ("Run", "changing", "demo"),
+    "ls": ("Look", "looking", "ls"),
+    "show": ("Look", "looking", "show"),
+    "history": ("Look", "looking", "history"),
+    "evaluations": ("Look", "looking", "evaluations"),
+    "events": ("Look", "looking", "events"),
+    "versions": ("Look", "versions", "versions"),
+    "workers": ("Look", "looking", "workers"),
+    "storage": ("Look", "looking", "storage"),
+    "create": ("Change", "changing", "create"),
+    "set": ("Change", "changing", "configure"),
+    "fork": ("Change", "changing", "fork"),
+    "keep": ("Change", "versions", "keep"),
+    "forget": ("Change", "versions", "forget"),
+    "rewind": ("Change", "versions", "rewind"),
+    "rm": ("Change", "changing", "remove"),
+    "export": ("Change", "files", "export"),
+    "download": ("Change", "files", "download"),
+    "import": ("Change", "files", "restore"),
+    "backup": ("Change", "backups", "backup"),
+    "restore": ("Change", "backups", "restore"),
+    "token": ("Change", "tokens", "token"),
 }
 _UsageError: Any = typer.BadParameter.__base__  # Typer exports only this subclass of it
 
 
 def _print_version(wanted: bool) -> None:
     if wanted:
-        print(f"gradwire {version('gradwire')}")
+        print(f"gradwire {_lazy.metadata.version('gradwire')}")
         raise typer.Exit
 
 
@@ -64,24 +62,24 @@ def _gradwire(
         typer.echo(context.get_help())
 
 
-def _build() -> typer.Typer:
+def _build(first_argument: str) -> typer.Typer:
+    """The program with only the command that is named, or else with all, to list or to suggest them."""
     app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
-    app.callback(invoke_without_command=True, context_settings={"help_option_names": ["-h", "--help"]})(
-        _gradwire
-    )
-    run = {entry.name: entry.load() for entry in entry_points(group="gradwire.commands")}
-    for panel, commands in {"Run": {**run, "demo": changing.demo}, **_PANELS}.items():
-        for name, command in commands.items():
-            app.command(name, rich_help_panel=panel)(command)
+    help_flags = {"help_option_names": ["-h", "--help"]}
+    app.callback(invoke_without_command=True, context_settings=help_flags)(_gradwire)
+    if first_argument in _COMMANDS:
+        _add(app, first_argument)
+        return app
+    for entry in _lazy.metadata.entry_points(group="gradwire.commands"):
+        app.command(entry.name, rich_help_panel="Run")(entry.load())
+    for name in _COMMANDS:
+        _add(app, name)
     return app
 
 
-def _in_our_terms(detail: str) -> str:
-    """The server's advice is for a caller of the HTTP API."""
-    advice = detail.replace("pass if_exists=", "pass --if-exists=").replace(
-        "or if_exists=", "or --if-exists="
-    )
-    return advice.replace("PUT /v1/sessions/NAME", "`gradwire create`")
+def _add(app: typer.Typer, name: str) -> None:
+    panel, module, function = _COMMANDS[name]
+    app.command(name, rich_help_panel=panel)(getattr(import_module(f"gradwire.cli.{module}"), function))
 
 
 def _fail(message: str, status: int = 1) -> NoReturn:
@@ -90,18 +88,18 @@ def _fail(message: str, status: int = 1) -> NoReturn:
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    given = sys.argv[1:] if arguments is None else arguments
     try:
-        sys.exit(_build()(arguments, prog_name="gradwire", standalone_mode=False))
+        app = _build(given[0] if given else "")
+        sys.exit(app(arguments, prog_name="gradwire", standalone_mode=False))
     except _UsageError as error:
         command = error.ctx.command_path if error.ctx else "gradwire"
         _fail(f"{error.format_message()} See `{command} --help`.", 2)
     except typer.Abort:
         _fail("cancelled")
     except errors.Error as error:
-        _fail(
-            _in_our_terms(error.detail),
-            next((s for kind, s in _STATUSES.items() if isinstance(error, kind)), 1),
-        )
+        statuses = (status for kind, status in _STATUSES.items() if isinstance(error, kind))
+        _fail(error.detail, next(statuses, 1))
     except ModuleNotFoundError as error:
         _fail(
             f"the server's packages are not installed ({error}); "

@@ -1,7 +1,6 @@
 """`gradwire backup` and `gradwire restore`: a folder with a file for each session, and a manifest."""
 
 import hashlib
-import os
 from pathlib import Path
 from typing import Annotated
 
@@ -9,7 +8,8 @@ import msgspec
 import typer
 
 import gradwire
-from gradwire.cli import output
+from gradwire import _files
+from gradwire.cli import bars, output, sessions
 from gradwire.cli.options import IfExists, Url, WhenTaken
 from gradwire.errors import AlreadyExists, Damaged, Error, Invalid, NotFound, TooLarge
 
@@ -49,15 +49,16 @@ def backup(
         for number, name in enumerate(chosen):
             path = folder / f"{number}.safetensors"
             try:
-                with output.transfer(name) as progress:
+                with bars.transfer(name) as progress:
                     client.session(name).backup(path, labelled_only=labelled_only, progress=progress)
                 saved.append(_Saved(name, path.name, _sha256(path)))
             except NotFound:
                 if names:  # Otherwise it was listed, and has been deleted since.
-                    raise
+                    raise sessions.missing(name) from None
             except (Damaged, TooLarge) as error:  # It must not cost the others their backup.
                 left_out.append(f"{name!r}: {error.detail}")
-    _write_durably(folder / _MANIFEST, msgspec.json.format(msgspec.json.encode(_Manifest(saved))))
+    with _files.replacing(folder / _MANIFEST) as manifest:
+        manifest.write(msgspec.json.format(msgspec.json.encode(_Manifest(saved))))
     output.say(f"saved {len(saved)} session(s) in {folder}")
     if left_out:
         raise Error(f"these sessions were left out. {'. '.join(left_out)}")
@@ -78,15 +79,14 @@ def restore(
                 f"the backup is incomplete or damaged: {path}, of {saved.name!r}, is not as it was saved"
             )
     with gradwire.Client(url) as client:
-        taken = {session["name"] for session in client.sessions()} & {saved.name for saved in chosen}
+        versions = {session["name"]: session["version"] for session in client.sessions()}
+        taken = versions.keys() & {saved.name for saved in chosen}
         if taken and if_exists is WhenTaken.error:
-            raise AlreadyExists(
-                f"session {min(taken)!r} exists; pass --if-exists=keep or --if-exists=replace"
-            )
+            raise sessions.taken(min(taken), versions[min(taken)])
         if if_exists is WhenTaken.keep:
             chosen = [saved for saved in chosen if saved.name not in taken]
         for saved in chosen:
-            with output.transfer(saved.name) as progress:
+            with sessions.making(saved.name), bars.transfer(saved.name) as progress:
                 client.restore_backup(
                     saved.name, folder / saved.file, if_exists=if_exists.value, progress=progress
                 )
@@ -97,21 +97,14 @@ def _chosen(folder: Path, names: list[str] | None) -> list[_Saved]:
     if not (folder / _MANIFEST).is_file():
         raise Invalid(f"{folder} has no {_MANIFEST}, so it is not a backup, or one that did not finish")
     try:
-        sessions = msgspec.json.decode((folder / _MANIFEST).read_bytes(), type=_Manifest).sessions
+        listed = msgspec.json.decode((folder / _MANIFEST).read_bytes(), type=_Manifest).sessions
     except msgspec.DecodeError as error:
         raise Invalid(f"the backup is damaged: {folder / _MANIFEST}: {error}") from None
-    if unknown := set(names or ()) - {saved.name for saved in sessions}:
+    if unknown := set(names or ()) - {saved.name for saved in listed}:
         raise NotFound(f"the backup has no session {min(unknown)!r}")
-    return [saved for saved in sessions if not names or saved.name in names]
+    return [saved for saved in listed if not names or saved.name in names]
 
 
 def _sha256(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def _write_durably(path: Path, text: bytes) -> None:
-    with path.open("wb") as file:
-        file.write(text)
-        file.flush()
-        os.fsync(file.fileno())

@@ -1,6 +1,5 @@
 """The commands that make, change, copy and delete sessions."""
 
-import asyncio
 import fnmatch
 import re
 import sys
@@ -11,20 +10,10 @@ from typing import Annotated, Any
 import typer
 
 import gradwire
-from gradwire.cli import output, settings
+from gradwire import _lazy
+from gradwire.cli import bars, output, sessions, settings
 from gradwire.cli.options import AsJson, Assignments, AtVersion, IfExists, Name, Url, WhenTaken
-from gradwire.errors import AlreadyExists, Conflict, Invalid, NotFound
-
-
-def _report(session: "gradwire.Session", as_json: bool) -> None:
-    status = session.status()
-    if as_json:
-        return output.as_json(status)
-    lr = status["settings"]["optimizer"]["lr"] if status["script_lr"] is None else status["script_lr"]
-    return output.say(
-        f"{session.name}: {status['optimizer']} at lr {output.shown(lr * status['settings']['lr_scale'])}, "
-        f"{status['parameter_count']:,} parameters, version {status['version']:,}"
-    )
+from gradwire.errors import Conflict, Invalid, NotFound
 
 
 def create(
@@ -42,35 +31,33 @@ def create(
     url: Url = None,
 ) -> None:
     """Create a session from settings and a model's first parameters."""
-    # NumPy would slow `--help` down.
-    from gradwire import _published
-    from gradwire.cli.model import inline_parameters
-
     given = settings.assigned(assignments, settings.read_files(files or []), {})
     if "parameters" in given:
         if model:
             raise Invalid("the settings hold parameters, and so does --model; give only one")
+        from gradwire.cli.model import inline_parameters  # It loads NumPy.
+
         given["parameters"] = inline_parameters(given["parameters"], given.get("dtype", "float64"))
     elif model:
-        given = _published.with_files(given, model[0]) | {"parameters": _published.read(model)}
+        given = _lazy.published.with_files(given, model[0])
+        given["parameters"] = _lazy.published.read(model)
     with gradwire.Client(url) as client:
-        with output.transfer(name) as progress:
+        with sessions.making(name), bars.transfer(name) as progress:
             session = client.create(name, if_exists=if_exists.value, progress=progress, **given)
-        _report(session, as_json)
+        sessions.report(session, as_json)
 
 
 def configure(name: Name, assignments: Assignments = None, as_json: AsJson = False, url: Url = None) -> None:
     """Change a session's settings, from its next step on."""
     if not assignments:
         raise typer.BadParameter("give at least one SETTING=VALUE, such as lr=0.01.")
-    with gradwire.Client(url) as client:
-        session = client.session(name)
+    with sessions.opened(url, name) as session:
         status = session.status()
         changes = settings.assigned(assignments, {}, status["settings"])
         if status["script_lr"] is not None and "lr" in changes.get("optimizer", ()):
             changes = _as_scale(changes, status["script_lr"])
         session.configure(**changes)
-        _report(session, as_json)
+        sessions.report(session, as_json)
 
 
 def _as_scale(changes: dict[str, Any], script_lr: float) -> dict[str, Any]:
@@ -96,10 +83,11 @@ def fork(
     url: Url = None,
 ) -> None:
     """Copy a session, with any settings changed."""
-    with gradwire.Client(url) as client:
-        source = client.session(name)
+    with sessions.opened(url, name) as source:
         changes = settings.assigned(assignments, {}, source.status()["settings"])
-        _report(source.fork(new_name, version=version, if_exists=if_exists.value, **changes), as_json)
+        with sessions.making(new_name):
+            made = source.fork(new_name, version=version, if_exists=if_exists.value, **changes)
+        sessions.report(made, as_json)
 
 
 def remove(
@@ -134,56 +122,6 @@ def _matching(client: "gradwire.Client", given: str) -> dict[str, int]:
     return {name: listed[name] for name in names}
 
 
-def export(
-    name: Name,
-    file: Annotated[Path, typer.Argument(help="The safetensors file to write.", show_default=False)],
-    version: AtVersion = None,
-    force: Annotated[bool, typer.Option("--force", "-f", help="Overwrite the file.")] = False,
-    url: Url = None,
-) -> None:
-    """Save a session's checkpoint: its parameters, optimizer state and settings."""
-    if file.exists() and not file.is_file():
-        raise Invalid(f"{file} is not a regular file; name one, such as run.safetensors")
-    if not file.parent.is_dir():
-        raise Invalid(f"there is no folder {file.parent}")
-    if file.exists() and not force:
-        raise AlreadyExists(f"{file} exists; pass --force to overwrite it")
-    with gradwire.Client(url) as client, output.transfer(name) as progress:
-        client.session(name).save(file, version=version, progress=progress)
-    output.say(f"wrote {file} ({output.size(file.stat().st_size)})")
-
-
-def download(
-    name: Name,
-    folder: Annotated[Path, typer.Argument(help="A new or empty folder.", show_default=False)],
-    version: AtVersion = None,
-    averaged: Annotated[bool, typer.Option("--averaged", help="Take the averaged weights.")] = False,
-    url: Url = None,
-) -> None:
-    """Save a session's model as a folder that from_pretrained loads."""
-    if folder.exists() and any(folder.iterdir()):
-        raise AlreadyExists(f"{folder} is not empty; give the model a folder of its own")
-    with gradwire.Client(url) as client, output.transfer(name) as progress:
-        client.session(name).save_model(folder, version=version, averaged=averaged, progress=progress)
-    output.say(f"wrote {', '.join(sorted(file.name for file in folder.iterdir()))} in {folder}")
-
-
-def restore(
-    name: Name,
-    file: Annotated[
-        Path, typer.Argument(help="What `export` wrote.", exists=True, dir_okay=False, show_default=False)
-    ],
-    if_exists: IfExists = WhenTaken.error,
-    as_json: AsJson = False,
-    url: Url = None,
-) -> None:
-    """Create a session from a checkpoint."""
-    with gradwire.Client(url) as client:
-        with output.transfer(name) as progress:
-            session = client.restore(name, file, if_exists=if_exists.value, progress=progress)
-        _report(session, as_json)
-
-
 def demo(
     seconds: Annotated[
         float, typer.Option(min=0, max=3600, help="How long to take; it pauses so that you can watch.")
@@ -191,6 +129,6 @@ def demo(
     url: Url = None,
 ) -> None:
     """Train a small network with several optimizers and by federation, to watch on the dashboard."""
-    from gradwire.cli.demo import run
+    from gradwire.cli.demo import run  # It loads NumPy.
 
-    asyncio.run(run(url, seconds))
+    _lazy.asyncio.run(run(url, seconds))

@@ -11,7 +11,7 @@ from urllib.parse import urlencode
 
 import numpy as np
 
-from gradwire.cli import demo_studies, output
+from gradwire.cli import bars, demo_studies, output
 from gradwire.cli.spirals import Spirals, first_model
 from gradwire.client import AsyncClient, AsyncSession
 from gradwire.errors import Invalid, NotFound
@@ -79,7 +79,7 @@ def _print_links(url: str, sessions: dict[str, AsyncSession]) -> None:
 
 async def _with_progress(work: asyncio.Future[Any], seconds: float) -> None:
     total = math.ceil(seconds)
-    with output.counting("second") as progress:
+    with bars.counting("second") as progress:
         for second in range(total):
             progress(second, total)
             await asyncio.wait([work], timeout=1)

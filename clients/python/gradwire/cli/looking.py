@@ -11,10 +11,12 @@ import typer
 import gradwire
 from gradwire.cli import output
 from gradwire.cli.options import AsJson, Name, Url
+from gradwire.cli.sessions import opened
 
-_FIRST_COLUMNS = ("version", "step", "time", "lr", "gradient_norm")
 _OF_METRICS = ("metrics", "evaluation")
 _FORMULA_STARTS = ("=", "+", "-", "@")
+
+After = Annotated[int | None, typer.Option(min=0, help="Only versions above this one.")]
 
 
 def ls(
@@ -30,25 +32,26 @@ def ls(
     elif not sessions:
         output.note(f"no name holds {search!r}" if search else "no sessions yet; try `gradwire demo`")
     else:
-        output.table(
-            ["NAME", "OPTIMIZER", "FEDERATION", "VERSION", "PARAMETERS", "SIZE", "UPDATED"],
-            (
-                [
-                    s["name"],
-                    "(damaged)" if s.get("damaged") else s["optimizer"],
-                    *(s[key] for key in ("mode", "version", "parameter_count")),
-                    output.size(s["state_bytes"]),
-                    f"{output.duration(time.time() - s['updated'])} ago",
-                ]
-                for s in sessions
-            ),
-        )
+        headings = ["NAME", "OPTIMIZER", "FEDERATION", "VERSION", "PARAMETERS", "SIZE", "UPDATED"]
+        output.table(headings, map(_session_row, sessions))
+
+
+def _session_row(session: dict[str, Any]) -> list[Any]:
+    return [
+        session["name"],
+        "(damaged)" if session.get("damaged") else session["optimizer"],
+        session["mode"],
+        session["version"],
+        session["parameter_count"],
+        output.size(session["state_bytes"]),
+        f"{output.duration(time.time() - session['updated'])} ago",
+    ]
 
 
 def show(name: Name, as_json: AsJson = False, url: Url = None) -> None:
     """Describe a session: its counters, settings, open round and tensors."""
-    with gradwire.Client(url) as client:
-        status = client.session(name).status()
+    with opened(url, name) as session:
+        status = session.status()
     if as_json:
         output.as_json(status)
         return
@@ -86,30 +89,20 @@ def _role(tensor: dict[str, Any]) -> str:
     return "parameter" if tensor["group"] is None else f"group {tensor['group']}"
 
 
-def history(
-    name: Name,
-    after: Annotated[int | None, typer.Option(min=0, help="Only versions above this one.")] = None,
-    as_json: AsJson = False,
-    url: Url = None,
-) -> None:
+def history(name: Name, after: After = None, as_json: AsJson = False, url: Url = None) -> None:
     """Print a session's history as CSV, one version a row."""
-    with gradwire.Client(url) as client:
-        records = client.session(name).history(after=after)
+    with opened(url, name) as session:
+        records = session.history(after=after)
     if as_json:
         output.as_json(records)
-        return
-    _write_csv(records, _FIRST_COLUMNS)
+    else:
+        _write_csv(records, ("version", "step", "time", "lr", "gradient_norm"))
 
 
-def evaluations(
-    name: Name,
-    after: Annotated[int | None, typer.Option(min=0, help="Only versions above this one.")] = None,
-    as_json: AsJson = False,
-    url: Url = None,
-) -> None:
+def evaluations(name: Name, after: After = None, as_json: AsJson = False, url: Url = None) -> None:
     """Print each site's evaluations and training metrics as CSV."""
-    with gradwire.Client(url) as client:
-        records = client.session(name).evaluations(after=after)
+    with opened(url, name) as session:
+        records = session.evaluations(after=after)
     if as_json:
         output.as_json(records)
     else:
@@ -118,8 +111,8 @@ def evaluations(
 
 def events(name: Name, as_json: AsJson = False, url: Url = None) -> None:
     """List who did what to a session, and when."""
-    with gradwire.Client(url) as client:
-        trail = client.session(name).events()
+    with opened(url, name) as session:
+        trail = session.events()
     if as_json:
         output.as_json(trail)
         return
@@ -165,21 +158,20 @@ def workers(as_json: AsJson = False, url: Url = None) -> None:
     elif not alive:
         output.note("no worker is alive; start one with `gradwire worker`")
     else:
-        output.table(
-            ["WORKER", "DEVICE", "MEMORY", "SESSIONS", "QUEUE", "BATCH", "HEARTBEAT"],
-            (
-                [
-                    w["id"],
-                    w["device"],
-                    f"{output.size(w['resident_bytes'])} of {output.size(w['memory_bytes'])}",
-                    w["sessions"],
-                    w["queue_depth"],
-                    round(w["batch_size"], 1),
-                    f"{w['heartbeat_age_s']:.1f} s ago",
-                ]
-                for w in alive
-            ),
-        )
+        headings = ["WORKER", "DEVICE", "MEMORY", "SESSIONS", "QUEUE", "BATCH", "HEARTBEAT"]
+        output.table(headings, map(_worker_row, alive))
+
+
+def _worker_row(worker: dict[str, Any]) -> list[Any]:
+    return [
+        worker["id"],
+        worker["device"],
+        f"{output.size(worker['resident_bytes'])} of {output.size(worker['memory_bytes'])}",
+        worker["sessions"],
+        worker["queue_depth"],
+        round(worker["batch_size"], 1),
+        f"{worker['heartbeat_age_s']:.1f} s ago",
+    ]
 
 
 def storage(as_json: AsJson = False, url: Url = None) -> None:

@@ -2,17 +2,13 @@
 
 import json
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Any
 
-from rich import progress
 from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
-
-_Report = Callable[[int, int], None]
 
 _GAP = "  "
 
@@ -90,23 +86,3 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
         Console().print(Text(head, "bold"), soft_wrap=True)
     for line in lines:
         print(line)
-
-
-@contextmanager
-def _bar(label: str, *columns: progress.ProgressColumn) -> Iterator[_Report]:
-    console = Console(stderr=True)
-    columns = (progress.TextColumn("{task.description}", markup=False), progress.BarColumn(), *columns)
-    with progress.Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
-        task = bar.add_task(printable(label), total=None)
-        yield lambda done, total: bar.update(task, completed=done, total=total or None)
-
-
-def transfer(label: str) -> AbstractContextManager[_Report]:
-    """Gives the SDK's `progress` callback. The bar shows only on a terminal."""
-    speed = progress.TransferSpeedColumn()
-    left = progress.TimeRemainingColumn()
-    return _bar(label, progress.DownloadColumn(binary_units=True), speed, left)
-
-
-def counting(label: str) -> AbstractContextManager[_Report]:
-    return _bar(label, progress.MofNCompleteColumn())

@@ -50,7 +50,7 @@ def _read_file(path: Path) -> dict[str, Any]:
 
 
 def _read_yaml(text: str) -> Any:
-    import yaml  # It would slow every other command down.
+    import yaml  # Only a command that reads YAML waits for it to load.
 
     try:
         return yaml.safe_load(text)

@@ -1,12 +1,12 @@
 """`gradwire token`."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-import gradwire
 from gradwire.cli import output
 from gradwire.cli.options import AsJson, Name, Url
+from gradwire.cli.sessions import opened
 
 
 def token(
@@ -30,8 +30,7 @@ def token(
     for flag, value in (("--expires-in-s", expires_in_s), ("--weight", weight)):
         if value is not None and (revoking or participant is None):
             raise typer.BadParameter(f"{flag} is only for making a CLIENT's token.")
-    with gradwire.Client(url) as client:
-        session = client.session(name)
+    with opened(url, name) as session:
         if revoking:
             for token_id in dict.fromkeys(revoke_id or ()):
                 session.revoke_tokens(client=participant, id=token_id)
@@ -48,16 +47,9 @@ def token(
         elif as_json:
             output.as_json(session.tokens())
         else:
-            output.table(
-                ["ID", "CLIENT", "CREATED", "EXPIRES", "WEIGHT"],
-                (
-                    [
-                        t["id"],
-                        t["client"],
-                        output.moment(t["created"]),
-                        output.moment(t["expires"]),
-                        t["weight"],
-                    ]
-                    for t in session.tokens()
-                ),
-            )
+            output.table(["ID", "CLIENT", "CREATED", "EXPIRES", "WEIGHT"], map(_row, session.tokens()))
+
+
+def _row(token: dict[str, Any]) -> list[Any]:
+    times = [output.moment(token["created"]), output.moment(token["expires"])]
+    return [token["id"], token["client"], *times, token["weight"]]

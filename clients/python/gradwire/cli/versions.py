@@ -4,9 +4,9 @@ from typing import Annotated
 
 import typer
 
-import gradwire
 from gradwire.cli import output
 from gradwire.cli.options import AsJson, AtVersion, Name, Url
+from gradwire.cli.sessions import opened
 from gradwire.errors import Conflict, Gone, Invalid
 
 _UNDO_S = 24 * 3600
@@ -22,22 +22,22 @@ def keep(
     url: Url = None,
 ) -> None:
     """Keep a version under a label. A label that is in use moves."""
-    with gradwire.Client(url) as client:
-        kept = client.session(name).keep(label, version=version, ttl_s=ttl_s)
+    with opened(url, name) as session:
+        kept = session.keep(label, version=version, ttl_s=ttl_s)
     output.say(f"{name}: version {kept:,} is kept as {label}")
 
 
 def forget(name: Name, label: Label, url: Url = None) -> None:
     """Delete a label. Its version goes too, unless something else keeps it."""
-    with gradwire.Client(url) as client:
-        client.session(name).forget(label)
+    with opened(url, name) as session:
+        session.forget(label)
     output.say(f"{name}: deleted the label {label}")
 
 
 def versions(name: Name, as_json: AsJson = False, url: Url = None) -> None:
     """List a session's kept versions."""
-    with gradwire.Client(url) as client:
-        kept = client.session(name).versions()
+    with opened(url, name) as session:
+        kept = session.versions()
     if as_json:
         output.as_json(kept)
         return
@@ -55,8 +55,7 @@ def rewind(
     url: Url = None,
 ) -> None:
     """Make a kept version the present. The one that it replaces is kept for a day."""
-    with gradwire.Client(url) as client:
-        session = client.session(name)
+    with opened(url, name) as session:
         undo = f"before-rewind-{session.status()['version']}"
         session.keep(undo, ttl_s=_UNDO_S)
         try:
