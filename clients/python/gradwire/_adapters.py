@@ -1,5 +1,6 @@
-"""What the torch and JAX adapters share: taking a session's name, and noticing another writer."""
+"""What the adapters share: taking a session's name, and noticing another writer."""
 
+import weakref
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, Literal, get_args
@@ -28,6 +29,13 @@ def check_arguments(client: object, settings: Mapping[str, Any], derived: Collec
         raise Invalid(f"{min(foreign)!r} is not a setting")
 
 
+def default_client(owner: object) -> Client:
+    """A client of `GRADWIRE_URL`, which is closed once its `owner` is gone."""
+    client = Client()
+    weakref.finalize(owner, client.close)
+    return client
+
+
 def require_unfederated(status: Mapping[str, Any]) -> None:
     if status["mode"] is not None:
         raise Invalid(f"session {status['name']!r} is federated: {_NO_ROUNDS}")
@@ -54,6 +62,11 @@ def resumable(session: Session, if_exists: IfExists, rule: str) -> dict[str, Any
     if theirs != rule.lower():
         raise Conflict(f"session {session.name!r} runs {theirs}, so {rule} cannot resume it; {_AFRESH}")
     return status
+
+
+def when_taken(if_exists: IfExists) -> Literal["error", "replace"]:
+    """The choice for creating a session that was not resumable. Another script may have made it since."""
+    return "replace" if if_exists == "replace" else "error"
 
 
 def require_tensors(status: Mapping[str, Any], shapes: Mapping[str, tuple[int, ...]]) -> None:

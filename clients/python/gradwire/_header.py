@@ -126,9 +126,8 @@ def _read_table(header: bytes) -> tuple[str, Table]:
     except _BAD_JSON as error:
         raise _unreadable(where, error) from None
     for slot in slots.values():
-        if (
-            slot.dtype == "F4" and slot.shape and not slot.shape[-1] % 2
-        ):  # The header counts values, not bytes.
+        # The header counts values, and an element is a byte that holds two.
+        if slot.dtype == "F4" and slot.shape and not slot.shape[-1] % 2:
             slot.shape = (*slot.shape[:-1], slot.shape[-1] // 2)
     places = [(name, slot.shape, _dtype(name, slot), slot.data_offsets[0]) for name, slot in slots.items()]
     end = 0

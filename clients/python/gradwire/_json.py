@@ -44,9 +44,8 @@ def read_json(text: bytes | str, path: str = "") -> Any:
     except msgspec.DecodeError as error:
         try:
             value = plain(json.loads(text if isinstance(text, str) else text.decode()), path)
-            return msgspec.json.decode(
-                msgspec.json.encode(value)
-            )  # Python's parser lets broken text through.
+            # It is read again, because Python's parser lets broken text through.
+            return msgspec.json.decode(msgspec.json.encode(value))
         except ValueError:
             raise error from None
 

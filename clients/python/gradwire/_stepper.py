@@ -1,6 +1,5 @@
 """A session as one script's optimizer, in NumPy arrays. The JAX, optax and Keras adapters stand on it."""
 
-import weakref
 from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any
@@ -34,15 +33,13 @@ class Stepper:
             raise Invalid(
                 f'optimizer is a mapping such as {{"name": "adam"}}, not a {type(optimizer).__name__}'
             )
-        if client is None:
-            client = Client()
-            weakref.finalize(self, client.close)
+        client = client or _adapters.default_client(self)
         self.session = client.session(name)
         self.is_resumed = bool(_adapters.resumable(self.session, if_exists, str(optimizer.get("name"))))
         if self.is_resumed:
             client.create(name, optimizer=optimizer, if_exists="keep", **settings)  # refuses other settings
         else:
-            choice: Any = "replace" if if_exists == "replace" else "error"
+            choice = _adapters.when_taken(if_exists)
             client.create(name, optimizer=optimizer, parameters=first(), if_exists=choice, **settings)
         self.steps = 0
         self.unoptimized: set[str] = set()

@@ -9,6 +9,7 @@ from flwr.common import log
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import FedAvg, Result
 
+from gradwire._adapters import default_client
 from gradwire.client import Client
 from gradwire.dtypes import Tensor
 from gradwire.errors import Conflict, Invalid
@@ -43,7 +44,7 @@ class Strategy(FedAvg):  # type: ignore[misc]
         super().__init__(**options)
         if self._settings["federation"].get("mode", "rounds") != "rounds":
             raise Invalid("federation.mode must be rounds: Flower's strategies are synchronous")
-        self._client = client or Client()
+        self._client = client or default_client(self)
         self.session = self._client.session(name)
         self._version = 0
         self._rounds_before = 0

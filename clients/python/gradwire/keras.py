@@ -90,7 +90,8 @@ class Callback(keras.callbacks.Callback):  # type: ignore[misc]
             return
         for variable, value in zip(self._others(), marked["others"], strict=True):
             variable.assign(value)
-        self._epochs = self.model._initial_epoch = self._stepper.iterations
+        self._epochs = self._stepper.iterations
+        self.model._initial_epoch = self._epochs
         data = _data_of_fit()
         for _ in range(self._epochs):
             data.on_epoch_end()  # Keras seeds its shuffle with its own count of these.

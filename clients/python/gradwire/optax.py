@@ -85,7 +85,8 @@ class _Optimizer(gradwire.jax.Remote[Any]):
             places = np.flatnonzero(landed != new)
             if places.size:
                 self._rounded[name] = (places, landed.reshape(-1)[places])
-            self._leaves[name] = self._copies[name] = landed
+            self._leaves[name] = landed
+            self._copies[name] = landed
             updates.append(update)
         return self._layout.structure.unflatten(updates)
 

@@ -15,8 +15,12 @@ from gradwire.torch._position import Position, Positioned
 __all__ = ["Callback"]
 
 _PROGRESS = (
-    *("global_step", "epoch", "num_input_tokens_seen"),
-    *("best_metric", "best_global_step", "best_model_checkpoint"),
+    "global_step",
+    "epoch",
+    "num_input_tokens_seen",
+    "best_metric",
+    "best_global_step",
+    "best_model_checkpoint",
 )
 
 
@@ -48,7 +52,8 @@ class _Progress:
         trainer = self._trainer
         vars(trainer.state).update(state["counters"])
         # The trainer has read these from its state already. Its mean loss is over the steps since.
-        trainer._globalstep_last_logged = trainer._initial_global_step = trainer.state.global_step
+        trainer._globalstep_last_logged = trainer.state.global_step
+        trainer._initial_global_step = trainer.state.global_step
         for name, callback in self._stateful().items():
             vars(callback).update(state["callbacks"].get(name, {}))
         # A run that was stopped early stays stopped. One that has reached its length may be given more.
@@ -99,9 +104,9 @@ class Callback(TrainerCallback):
         trainer = self._trainer
         if self._marked_step is None:
             tracked = {"progress": self._progress, "data": self._position, "scheduler": trainer.lr_scheduler}
-            self.optimizer.track(
-                **tracked, **({"scaler": scaler} if (scaler := trainer.accelerator.scaler) else {})
-            )
+            if trainer.accelerator.scaler:
+                tracked["scaler"] = trainer.accelerator.scaler
+            self.optimizer.track(**tracked)
             self._marked_step = trainer.state.global_step
         if self._progress.is_finished:
             trainer.control.should_training_stop = True

@@ -1,6 +1,7 @@
 """Every class of torch.optim, against itself."""
 
 import copy
+import inspect
 import io
 from functools import partial
 
@@ -9,7 +10,7 @@ import torch
 from torch import optim
 
 import gradwire
-from gradwire.torch import remote
+from gradwire.torch import _rules, remote
 from tests.support.twins import assert_follows, held, parameters, train
 
 OPTIONS = {
@@ -42,6 +43,11 @@ def shapes(kind):
 def test_the_table_has_all_of_torch_that_needs_no_closure():
     classes = {kind for kind in vars(optim).values() if isinstance(kind, type)}
     assert classes - OPTIONS.keys() == {optim.Optimizer, optim.LBFGS}
+
+
+@each_class
+def test_the_adapter_knows_every_option(kind):
+    assert inspect.signature(kind).parameters.keys() <= _rules._OPTIONS | _rules._NOT_ARITHMETIC
 
 
 @each_class

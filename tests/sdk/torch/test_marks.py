@@ -1,5 +1,6 @@
 """`model=`, `track` and `mark`: an interrupted script ends with the same bits as an unbroken one."""
 
+import copy
 import math
 import random
 from collections import Counter, OrderedDict, defaultdict, deque
@@ -13,6 +14,7 @@ from hypothesis import strategies as st
 import gradwire
 from gradwire import _trees
 from gradwire.torch import remote, tensors_of
+from gradwire.torch._position import Position, Positioned
 from gradwire.torch._tracked import TorchTypes
 
 nn = torch.nn
@@ -175,3 +177,7 @@ def test_tensors_come_back_and_an_object_is_refused_by_its_path():
     assert repr(_trees.unpack(_trees.pack(tensors, TorchTypes()), TorchTypes())) == repr(tensors)
     with pytest.raises(gradwire.Invalid, match="a/b holds a function"):
         _trees.pack({"a": {"b": lambda: 0}}, TorchTypes())
+
+
+def test_a_loader_that_keeps_its_place_can_be_copied():
+    assert list(copy.copy(Positioned([1, 2], Position(), lambda: 0))) == [1, 2]

@@ -41,7 +41,7 @@ def test_a_resumed_script_steps_by_its_own_groups(twins, resume, make):
 
 def test_a_plain_step_carries_no_overrides(twins):
     ours = twins(grouped).remote
-    assert not any(ours._sync._hyperparameters.overrides(ours.param_groups).values())
+    assert not any(ours._sync.hyperparameters.overrides(ours.param_groups).values())
 
 
 def test_one_groups_new_rate_and_numpy_betas_reach_no_other(twins):

@@ -13,9 +13,10 @@ from gradwire.errors import Invalid
 _EXTENDED = {
     getattr(torch, name): dtype
     for name, dtype in BY_NAME.items()
-    if hasattr(torch, name) and dtype.isbuiltin != 1 and name.startswith(("bfloat", "float"))
+    if dtype.isbuiltin != 1 and name.startswith(("bfloat", "float"))
 }
 _FROM_EXTENDED = {dtype: own for own, dtype in _EXTENDED.items()}
+_COMMON = frozenset((torch.float32, torch.float64, torch.float16))
 _SMALL_BYTES = 1 << 14
 _BLOCK = 1 << 18
 
@@ -23,6 +24,8 @@ _BLOCK = 1 << 18
 def to_array(tensor: torch.Tensor) -> Tensor:
     """A view of a CPU tensor, or a copy of any other. Complex numbers are pairs, as in torch's optimizers."""
     try:
+        if tensor.dtype in _COMMON:
+            return tensor.numpy(force=True)
         if tensor.dtype in _EXTENDED:
             bits = tensor.detach().view(torch.int16 if tensor.itemsize == 2 else torch.int8)
             return bits.numpy(force=True).view(_EXTENDED[tensor.dtype])
@@ -64,6 +67,10 @@ def tied_names(tensors: Mapping[str, torch.Tensor]) -> dict[str, str]:
 def shape_of(tensor: torch.Tensor) -> tuple[int, ...]:
     """The shape in which a tensor travels."""
     return (*tensor.shape, 2) if tensor.is_complex() else tuple(tensor.shape)
+
+
+def shapes_of(tensors: Mapping[str, torch.Tensor]) -> dict[str, tuple[int, ...]]:
+    return {name: shape_of(tensor) for name, tensor in tensors.items()}
 
 
 def checksum(array: Tensor) -> int:

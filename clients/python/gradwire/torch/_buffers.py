@@ -28,10 +28,7 @@ class Buffers:
                     self._places[prefix + name] = (module, name)
             if type(module).get_extra_state is not torch.nn.Module.get_extra_state:
                 self._with_extra_state[prefix] = module
-
-    @property
-    def names(self) -> list[str]:
-        return list(self._places)
+        self.names = list(self._places)
 
     def arrays(self) -> dict[str, Tensor]:
         tensors = {name: module._buffers[own] for name, (module, own) in self._places.items()}
@@ -50,18 +47,22 @@ class Buffers:
 
     def recast(self, changed: Mapping[str, Tensor]) -> bool:
         """Whether the session lacks one of these, or has it in another shape or dtype."""
-        forms = {name: (array.shape, array.dtype) for name, array in self._stored.items() if name in changed}
-        return any(forms.get(name) != (array.shape, array.dtype) for name, array in changed.items())
+        for name, array in changed.items():
+            stored = self._stored.get(name)
+            if stored is None or stored.shape != array.shape or stored.dtype != array.dtype:
+                return True
+        return False
 
     def remember(self, arrays: Mapping[str, Tensor]) -> None:
-        """Notes that the session holds `arrays`."""
-        self._stored |= {name: array.copy() for name, array in arrays.items()}
+        """Notes that the session holds `arrays`, which nothing else may write to."""
+        self._stored.update(arrays)
 
     def take(self, arrays: Mapping[str, Tensor]) -> None:
         """Writes the session's values into the model."""
         self._displaced = {name: array for name, array in self.arrays().items() if name in arrays}
         self._write(arrays)
-        self.remember(arrays)
+        # Copies, since views would keep the whole reply in memory.
+        self.remember({name: array.copy() for name, array in arrays.items()})
 
     def put_back(self) -> None:
         """Undoes `take`, but for buffers that the script has loaded since."""

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from gradwire._adapters import default_client
 from gradwire._site.participant import LoopOptions
 from gradwire.client import Client, Round, Session
 from gradwire.errors import Conflict, Forbidden, Invalid
@@ -43,10 +44,10 @@ class Site:
     def _begin_round(self) -> None:
         self.round = next(self._rounds, None)
         self._steps = 0
-        load(
-            self._model,
-            self.round.parameters if self.round else self.session._io.run(self.session._last_parameters()),
-        )
+        if self.round:
+            load(self._model, self.round.parameters)
+        else:
+            load(self._model, self.session._io.run(self.session._last_parameters()))
 
     def _before_step(self, *_: Any) -> None:
         if self.round is None:
@@ -85,7 +86,7 @@ def federated(
     if type(every) is not int or every < 1:
         raise Invalid(f"every is a number of steps from 1, unlike {every!r}")
     if not isinstance(session, Session):
-        client = client or Client()
+        client = client or default_client(optimizer)
         session = client.session(session)
     options: Any = {key: settings.pop(key) for key in LoopOptions.__annotations__ if key in settings}
     if settings:

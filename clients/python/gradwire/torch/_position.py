@@ -112,6 +112,8 @@ class Positioned:
     def __getattr__(self, name: str) -> Any:
         if name in ("state_dict", "load_state_dict"):  # The trainer must not restore the position too.
             raise AttributeError(name)
+        if name == "_loader":  # A copy is asked for attributes before it has any.
+            raise AttributeError(name)
         return getattr(self._loader, name)
 
 

@@ -16,30 +16,12 @@ from gradwire.torch.server_rule import ServerRule, class_of, setting_names
 type Group = dict[str, Any]
 
 _NAMES = "Adadelta Adafactor Adagrad Adam Adamax AdamW ASGD Muon NAdam RAdam RMSprop Rprop SGD SparseAdam"
-_CLASSES = tuple(getattr(optim, name) for name in _NAMES.split() if hasattr(optim, name))  # Muon came in 2.9.
-_OPTIONS = {
-    *("lr", "weight_decay", "decoupled_weight_decay", "maximize", "eps", "betas", "amsgrad", "rho", "alpha"),
-    *(
-        "momentum",
-        "dampening",
-        "nesterov",
-        "centered",
-        "lr_decay",
-        "initial_accumulator_value",
-        "lambd",
-        "t0",
-    ),
-    *(
-        "momentum_decay",
-        "etas",
-        "step_sizes",
-        "beta2_decay",
-        "d",
-        "ns_coefficients",
-        "ns_steps",
-        "adjust_lr_fn",
-    ),
-}
+_CLASSES = tuple(getattr(optim, name) for name in _NAMES.split())
+_OPTION_NAMES = """
+    lr weight_decay decoupled_weight_decay maximize eps betas amsgrad rho alpha momentum dampening nesterov
+    centered lr_decay initial_accumulator_value lambd t0 momentum_decay etas step_sizes beta2_decay d
+    ns_coefficients ns_steps adjust_lr_fn"""
+_OPTIONS = frozenset(_OPTION_NAMES.split())
 _ROUNDING = 1e-12
 _NOT_ARITHMETIC = {"params", "foreach", "fused", "capturable", "differentiable"}
 

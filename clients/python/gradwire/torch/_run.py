@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from gradwire import _marks
 from gradwire._marks import Mark
 from gradwire.errors import Invalid
-from gradwire.torch import _tracked
+from gradwire.torch import _steps, _tracked
 from gradwire.torch._sync import SessionSync
 
 
@@ -42,7 +42,7 @@ class Run:
             _marks.require_ranks(mark, sync.ranks.count)
             state = _tracked.opened(mark.states[sync.ranks.own], optimizer)
             sync.ranks.on_leader(lambda: _marks.go_back_to(sync.session, mark))
-            sync.pull()
+            _steps.pull(sync)
             _tracked.restore(state, optimizer, sync, objects)
         else:
             _marks.warn_of_no_mark(sync.session, mark)
@@ -59,7 +59,9 @@ class Run:
 
     def _write(self, optimizer: Optimizer, iterations: int, label: str | None) -> None:
         sync = self._sync
-        sync.push(optimizer, overwrite=False, with_buffers=False)  # The mark holds those, at less cost.
+        _steps.push(
+            sync, optimizer, overwrite=False, with_buffers=False
+        )  # The mark holds those, at less cost.
         # With no step since the last mark, the gradients are still being accumulated.
         is_accumulating = self._latest is None or self._latest.step == sync.steps
         state = _tracked.capture(optimizer, sync, self._objects or {}, is_accumulating)

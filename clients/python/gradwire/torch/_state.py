@@ -93,7 +93,8 @@ def write(
     dtypes = {}
     progress = {}
     for name, parameter in parameters.items():
-        array = tensors[name] = to_array(parameter)
+        array = to_array(parameter)
+        tensors[name] = array
         if array.itemsize == 2 and is_float(array.dtype):
             dtypes[name] = array.dtype.name
             master = masters.get(name)
@@ -114,7 +115,7 @@ def write(
                 raise Invalid(f"the state of {name!r} has {slot!r}, which is not a tensor")
             tensors[codec.tagged("state", f"{slot}/{name}")] = to_array(value.to_dense())
     if carried:
-        (theirs, arrays) = codec.decode(carried[0])
+        theirs, arrays = codec.decode(carried[0])
         names = carried[1]
         grouped = codec.by_field(arrays, "parameters")
         tensors |= {name: grouped["parameters"][name] for name in names}

@@ -45,22 +45,28 @@ def _names(groups: Sequence[Group], kept: list[list[str]], known: Mapping[int, s
 class _Weight:
     """One parameter. `copy` is what the session holds, and `version` torch's count of writes at that time."""
 
-    __slots__ = ("_address", "_alias", "_view", "copy", "parameter", "version")
+    __slots__ = ("_address", "_alias", "copy", "parameter", "version", "view")
     copy: Tensor
-    _view: Tensor
 
     def __init__(self, parameter: torch.Tensor) -> None:
-        self.parameter = self._alias = parameter
-        self.version = self._address = -1
+        self.parameter = parameter
+        self.version = -1
+        self.view: Tensor | None = None
+        self._alias = parameter
+        self._address = -1
 
     def array(self) -> Tensor:
         """The parameter as an array. The view is kept, since `to_array` is slow for many small tensors."""
         parameter = self.parameter
-        if parameter.data_ptr() == self._address and parameter.is_set_to(self._alias):
-            return self._view
+        if (
+            self.view is not None
+            and parameter.data_ptr() == self._address
+            and parameter.is_set_to(self._alias)
+        ):
+            return self.view
         array = to_array(parameter)
         if parameter.is_cpu:
-            self._view = array
+            self.view = array
             self._alias = parameter.detach()
             self._address = parameter.data_ptr()
         return array
@@ -123,6 +129,11 @@ class Weights:
     def arrays(self) -> dict[str, Tensor]:
         return {name: weight.array() for name, weight in self._each.items()}
 
+    def as_stored(self, masters: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """What a session that was given these weights and `masters` returns."""
+        arrays = self.arrays()
+        return arrays | {name: master.astype(arrays[name].dtype) for name, master in masters.items()}
+
     def remember(self, arrays: Mapping[str, Tensor]) -> None:
         """Notes that the session holds `arrays`."""
         for name, array in arrays.items():
@@ -152,23 +163,30 @@ class Weights:
                     found.values[name] = to_array(gradient.to_dense())
         return found
 
-    def edits(self, step: Gradients | None = None) -> dict[str, Tensor]:
-        """The tensors that differ from the session's.
+    def edits(self) -> dict[str, Tensor]:
+        """The tensors that differ from the session's."""
+        return {name: now for name, now in self.arrays().items() if not is_same(now, self._each[name].copy)}
 
-        Before a `step`, frozen layers and large tables are spared a full comparison: it checks all that the
-        step will overwrite, and all that torch saw being written.
+    def compare_before(self, step: Gradients) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        """The edits, and the views through which `take` can write this step's reply.
+
+        Frozen layers and large tables are spared a full comparison: it checks all that the step will
+        overwrite, and all that torch saw being written.
         """
         edits = {}
+        views = {}
         for name, weight in self._each.items():
-            partial = step is not None and (name not in step.values or name in step.rows)
-            if partial and step and weight.untouched(step.rows.get(name)):
+            is_partial = name not in step.values or name in step.rows
+            if is_partial and weight.untouched(step.rows.get(name)):
                 continue
             now = weight.array()
+            if now is weight.view:
+                views[name] = now
             if not is_same(now, weight.copy):
                 edits[name] = now
-            elif partial:
+            elif is_partial:
                 weight.version = weight.parameter._version
-        return edits
+        return edits, views
 
     def edit(self, arrays: Mapping[str, Tensor]) -> None:
         """Writes into the parameters as a script would, so the session has yet to hear of it."""
@@ -176,7 +194,9 @@ class Weights:
             parameter = self.parameters[name]
             parameter.detach().copy_(to_tensor(array, parameter))
 
-    def take(self, arrays: Mapping[str, Tensor], rows: Mapping[str, Tensor]) -> None:
+    def take(
+        self, arrays: Mapping[str, Tensor], rows: Mapping[str, Tensor], views: Mapping[str, Tensor]
+    ) -> None:
         """Writes a reply into the parameters."""
         torch.autograd.graph.increment_version([self.parameters[name] for name in arrays])
         for name, array in arrays.items():
@@ -187,7 +207,9 @@ class Weights:
                 parameter.data[torch.tensor(rows[name])] = to_tensor(array, parameter).to(parameter.device)
             else:
                 weight.copy = array
-                if parameter.is_cpu:
+                if name in views:
+                    views[name][...] = array
+                elif parameter.is_cpu:
                     weight.array()[...] = array
                 else:
                     parameter.data.copy_(to_tensor(array, parameter))

@@ -2,7 +2,6 @@
 
 import copyreg
 import functools
-import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -10,11 +9,12 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from gradwire._adapters import IfExists, check_arguments
+from gradwire._adapters import IfExists, check_arguments, default_client
 from gradwire.client import Client, Session
 from gradwire.errors import Invalid
-from gradwire.torch import _extras, _ranks, _rules, _state
+from gradwire.torch import _extras, _layout, _ranks, _rules, _state, _state_dicts, _steps
 from gradwire.torch._extras import Extras, without_extras
+from gradwire.torch._opening import open_session
 from gradwire.torch._run import Run
 from gradwire.torch._sync import SessionSync
 from gradwire.torch._weights import Weights
@@ -48,7 +48,7 @@ class Remote(Optimizer):
     def state(self) -> _state.State:
         """The state, downloaded on first use after a step. The next step uploads any edits to it."""
         if "state" not in vars(self):
-            self._fetched = self._sync.state()
+            self._fetched = self._sync.state_in(self._sync.checkpoint())
             vars(self)["state"] = _state.on_devices(self._fetched)
         state: _state.State = vars(self)["state"]
         return state
@@ -65,10 +65,10 @@ class Remote(Optimizer):
         sync = self._sync
         if state is not None:
             if self._fetched is None or _state.differs(state, self._fetched):
-                sync.replace(self, state)
+                _layout.replace(sync, self, state)
             self._drop_cached_state()
         if not sync.weights.match(self.param_groups):
-            sync.regroup(self)
+            _layout.regroup(sync, self)
 
     def _require_own_weights(self) -> None:
         if self._is_averaged:
@@ -88,7 +88,7 @@ class Remote(Optimizer):
             with torch.enable_grad():
                 loss = closure()
         self._push_structure()
-        self._sync.step(self, metrics)
+        _steps.step(self._sync, self, metrics)
         return loss
 
     # Schedulers wrap `step` only to set `_opt_called`. This mark satisfies those made before `remote` too.
@@ -127,12 +127,12 @@ class Remote(Optimizer):
         """Loads the session's weights into the model, over any local edits."""
         self._require_own_weights()
         self._drop_cached_state()
-        self._sync.pull()
+        _steps.pull(self._sync)
 
     def push(self, *, overwrite: bool = False) -> None:
         """Stores local edits now, not with the next step. `overwrite` stores all, whoever wrote last."""
         self._push_structure()
-        self._sync.push(self, overwrite)
+        _steps.push(self._sync, self, overwrite)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
@@ -144,7 +144,7 @@ class Remote(Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         cached = vars(self).get("state")
-        vars(self)["state"], extras = self._sync.save(Weights(self.param_groups), cached)
+        vars(self)["state"], extras = _state_dicts.save(self._sync, Weights(self.param_groups), cached)
         try:
             saved = super().state_dict()
             return {**saved, "param_groups": extras.added_to(saved["param_groups"])}
@@ -173,7 +173,7 @@ class Remote(Optimizer):
             _state.unround(self.state, parameters, [hooked[0]["state"].get(key, {}) for key in keys])
             if extras:
                 _state.unround(self.state, parameters, extras.wide_state)
-            self._sync.load(self, self.state, extras)
+            _state_dicts.load(self._sync, self, self.state, extras)
         except Exception:
             self.param_groups = before
             raise
@@ -184,7 +184,7 @@ class Remote(Optimizer):
         # A copy is local, since two must not write to one session and a pickle must outlive the server.
         fields = dict(self.__getstate__())
         fields["state"] = _state.on_devices(self.state, narrow=True)
-        _, extras = self._sync.save(Weights(self.param_groups), self.state)
+        _, extras = _state_dicts.save(self._sync, Weights(self.param_groups), self.state)
         fields["param_groups"] = extras.added_to(self.param_groups)
         return copyreg._reconstructor, (self._local_class, object, None), fields  # type: ignore[attr-defined]
 
@@ -220,14 +220,12 @@ def remote(
         )
     kind = _rules.torch_class(optimizer)
     check_arguments(client, settings, derived=("optimizer", "groups", "buffers", "default_buffers", "frozen"))
-    if client is None:
-        client = Client()
-        weakref.finalize(optimizer, client.close)
+    client = client or default_client(optimizer)
     if isinstance(optimizer, ServerRule):
         fill_defaults(optimizer, client.optimizers())
     ranks = _ranks.sharing(name) if distributed else _ranks.Alone()
-    sync = SessionSync(optimizer, kind, client, name, ranks, model)
-    sync.open(optimizer, if_exists, settings)
+    sync = SessionSync(optimizer, kind, client.session(name), ranks, model)
+    open_session(sync, client, optimizer, if_exists, settings)
     optimizer.param_groups[0].pop(_extras.KEY, None)
 
     # In place, so that schedulers, hooks and trainers that hold the optimizer already go on working.
