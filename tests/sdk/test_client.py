@@ -1,6 +1,7 @@
 import asyncio
 import inspect
-import multiprocessing
+import subprocess
+import sys
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,6 +10,7 @@ import numpy as np
 import pytest
 
 import gradwire
+from tests.support.processes import environment
 
 SGD = {"name": "sgd", "lr": 1}
 BASE = np.arange(24.0).reshape(2, 3, 4)
@@ -85,23 +87,31 @@ def test_what_cannot_be_sent_is_refused_by_name(client, arguments, message):
         client.session("any").step(**arguments)
 
 
-def test_threads_and_forked_children_may_share_a_client(client, name):
+def test_threads_may_share_a_client(client, name):
     session = client.create(name, optimizer=SGD, parameters={"w": 0})
-
-    def train():
-        for _ in range(20):
-            session.step({"w": 1})
-
     with ThreadPoolExecutor(4) as threads:
-        for work in [threads.submit(train) for _ in range(4)]:
-            work.result()
-    children = [multiprocessing.get_context("fork").Process(target=train) for _ in range(2)]
-    for child in children:
-        child.start()
-    train()
-    for child in children:
-        child.join()
-    assert session.parameters()["w"] == -140
+        list(threads.map(session.step, [{"w": 1}] * 80))
+    assert session.parameters()["w"] == -80
+
+
+FORKING = """
+import os, sys, gradwire
+session = gradwire.Client(sys.argv[1]).session(sys.argv[2])
+session.step({"w": 1})  # The children inherit its connection and its idempotency key.
+is_parent = os.fork() and os.fork()
+for _ in range(20):
+    session.step({"w": 1})
+if is_parent:
+    os.wait()
+    os.wait()
+"""
+
+
+def test_forked_children_may_share_a_client(server, client, name):
+    """In a process of its own, because pytest's has threads, which make a fork unsafe."""
+    session = client.create(name, optimizer=SGD, parameters={"w": 0})
+    subprocess.run([sys.executable, "-c", FORKING, server.url, name], env=environment(), check=True)
+    assert session.parameters()["w"] == -61
 
 
 def test_the_async_client_does_the_same(server, name, tmp_path):

@@ -84,7 +84,8 @@ def test_a_run_moves_from_local_to_remote_and_back(client, name, kind):
         torch.save(earlier.state_dict(), file)
         file.seek(0)
         later = wrap(kind(parameters(**shapes(kind), seed=1)))  # the hyperparameters come from the file
-        later.load_state_dict(torch.load(file))
+        with optim.preserve_state_dtype_on_load(False):
+            later.load_state_dict(torch.load(file))
         for parameter, saved in zip(held(later), held(earlier), strict=True):
             parameter.data.copy_(saved)
         return later

@@ -97,6 +97,7 @@ def test_a_16_bit_model_learns_from_steps_below_its_precision(client, name, dtyp
     assert weights.tolist() == [1 - 32 * 2**-13, 4]
 
 
+@pytest.mark.filterwarnings("error::FutureWarning")
 def test_the_state_of_a_16_bit_model_is_not_rounded_by_a_reload(twins):
     ours = twins(adam, dtype=torch.bfloat16).remote
     train(ours, range(3))

@@ -50,10 +50,15 @@ def test_any_order_of_loading_and_resuming_gives_the_unbroken_run(client, name, 
     train(dying, range(4, 7), FROZEN)
 
     again = fresh(1)
+
+    def load_state():
+        with optim.preserve_state_dtype_on_load(False):  # Until it is resumed, this is plain torch.
+            again.load_state_dict(state)
+
     actions = {
         "model": lambda: load_weights(again, weights),
         "resume": lambda: remote(again, name, if_exists="resume", **settings),
-        "optimizer": lambda: again.load_state_dict(state),
+        "optimizer": load_state,
     }
     for action in order:
         actions[action]()

@@ -3,7 +3,7 @@
 import copyreg
 import functools
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -164,7 +164,10 @@ class Remote(Optimizer):
         hooked = []
         extras = Extras.find(state_dict["param_groups"], state_dict["state"])
         try:
-            with self.register_load_state_dict_pre_hook(lambda _, final: hooked.append(final)):
+            with (
+                self.register_load_state_dict_pre_hook(lambda _, final: hooked.append(final)),
+                _casting_state(),
+            ):
                 super().load_state_dict(
                     {**state_dict, "param_groups": without_extras(state_dict["param_groups"])}
                 )
@@ -187,6 +190,15 @@ class Remote(Optimizer):
         _, extras = _state_dicts.save(self._sync, Weights(self.param_groups), self.state)
         fields["param_groups"] = extras.added_to(self.param_groups)
         return copyreg._reconstructor, (self._local_class, object, None), fields  # type: ignore[attr-defined]
+
+
+def _casting_state() -> AbstractContextManager[Any]:
+    """Has torch cast a loaded state to its parameters' dtypes, which `unround` undoes where that loses bits.
+
+    torch 2.11 always casts. A later one warns, unless it is told whether to.
+    """
+    choose = getattr(torch.optim, "preserve_state_dtype_on_load", None)
+    return choose(False) if choose else nullcontext()
 
 
 @functools.cache
