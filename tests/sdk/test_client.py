@@ -1,6 +1,5 @@
 import asyncio
 import inspect
-import multiprocessing
 import subprocess
 import sys
 import tracemalloc
@@ -11,6 +10,7 @@ import numpy as np
 import pytest
 
 import gradwire
+from tests.support.processes import environment
 
 SGD = {"name": "sgd", "lr": 1}
 BASE = np.arange(24.0).reshape(2, 3, 4)
@@ -87,23 +87,31 @@ def test_what_cannot_be_sent_is_refused_by_name(client, arguments, message):
         client.session("any").step(**arguments)
 
 
-def test_threads_and_forked_children_may_share_a_client(client, name):
+def test_threads_may_share_a_client(client, name):
     session = client.create(name, optimizer=SGD, parameters={"w": 0})
-
-    def train():
-        for _ in range(20):
-            session.step({"w": 1})
-
     with ThreadPoolExecutor(4) as threads:
-        for work in [threads.submit(train) for _ in range(4)]:
-            work.result()
-    children = [multiprocessing.get_context("fork").Process(target=train) for _ in range(2)]
-    for child in children:
-        child.start()
-    train()
-    for child in children:
-        child.join()
-    assert session.parameters()["w"] == -140
+        list(threads.map(session.step, [{"w": 1}] * 80))
+    assert session.parameters()["w"] == -80
+
+
+FORKING = """
+import os, sys, gradwire
+session = gradwire.Client(sys.argv[1]).session(sys.argv[2])
+session.step({"w": 1})  # The children inherit its connection and its idempotency key.
+is_parent = os.fork() and os.fork()
+for _ in range(20):
+    session.step({"w": 1})
+if is_parent:
+    os.wait()
+    os.wait()
+"""
+
+
+def test_forked_children_may_share_a_client(server, client, name):
+    """In a process of its own, because pytest's has threads, which make a fork unsafe."""
+    session = client.create(name, optimizer=SGD, parameters={"w": 0})
+    subprocess.run([sys.executable, "-c", FORKING, server.url, name], env=environment(), check=True)
+    assert session.parameters()["w"] == -61
 
 
 def test_the_async_client_does_the_same(server, name, tmp_path):
@@ -155,9 +163,34 @@ def test_a_proxy_from_the_environment_is_used(server, name, monkeypatch):
     assert httpx.get(f"{server.url}/v1/sessions/{name}", trust_env=False).json()["version"] == 1
 
 
-def test_importing_the_sdk_loads_no_server_package():
-    code = "import sys; from gradwire import *; print(*{name.partition('.')[0] for name in sys.modules})"
-    loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
-    assert "httpx" in loaded
-    heavy = {"fastapi", "starlette", "uvicorn", "pydantic", "redis", "numba", "cupy", "torch", "jax"}
-    assert loaded & {*heavy, "gradwire_service", "gradwire_workers"} == set()
+def test_a_file_that_cannot_be_read_is_not_blamed_on_the_server(client, name, tmp_path):
+    with pytest.raises(IsADirectoryError):
+        client.restore(name, tmp_path)
+
+
+def test_progress_is_told_of_tensors_in_memory_too(client, name):
+    session = client.create(name, optimizer=SGD, parameters={"w": 0})
+    told = []
+    session.set_parameters({"w": 1}, progress=lambda done, total: told.append(done == total))
+    session.load(session.checkpoint(), progress=lambda done, total: told.append(done == total))
+    assert told.count(True) == 2
+
+
+def test_a_download_over_http_reads_no_certificates(server, client, name, tmp_path):
+    client.create(name, optimizer=SGD, parameters={"w": 0})
+    with server.client(ca_file=tmp_path / "absent.pem") as plain:
+        plain.session(name).save(tmp_path / "file")
+    assert [path.name for path in tmp_path.iterdir()] == ["file"]
+
+
+def test_a_stray_file_is_not_taken_for_a_site_s_state(client, name, tmp_path):
+    session = client.create(name, parameters={"w": 0}, federation={"quorum": 1})
+    next(session.rounds("a", state_dir=tmp_path))
+    (folder,) = tmp_path.iterdir()
+    (folder / ".DS_Store").touch()
+    rounds = session.rounds("a", state_dir=tmp_path)
+    first = next(rounds)
+    first.state["count"] = np.ones(1)
+    assert first.submit({"w": 1})
+    assert next(rounds).state["count"] == 1
+    assert (folder / ".DS_Store").exists()

@@ -19,6 +19,8 @@ type Fields = dict[str, Any]
 type Shape = tuple[int, ...]
 type Place = tuple[str, Shape, DType, int]  # a tensor's name, shape, dtype and offset
 
+MEDIA_TYPE = "application/vnd.safetensors"
+
 _METADATA = "__metadata__"
 _LEAD = b'{"__metadata__":{"gradwire":'
 _FORMAT = b',"format":"pt"'
@@ -155,7 +157,7 @@ def _read_table(header: bytes) -> tuple[str, Table]:
     except _BAD_JSON as error:
         raise _unreadable(where, error) from None
     for slot in slots.values():
-        # The header counts values, not bytes.
+        # The header counts values, and an element is a byte that holds two.
         if slot.dtype == "F4" and slot.shape and not slot.shape[-1] % 2:
             slot.shape = (*slot.shape[:-1], slot.shape[-1] // 2)
     places = [(name, slot.shape, _dtype(name, slot), slot.data_offsets[0]) for name, slot in slots.items()]

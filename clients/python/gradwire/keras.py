@@ -10,7 +10,7 @@ import keras
 import numpy as np
 
 from gradwire import _adapters, _marks, _trees
-from gradwire._bodies import as_array
+from gradwire._array_bodies import as_array
 from gradwire._stepper import Stepper
 from gradwire.client import Client, Session
 from gradwire.dtypes import Tensor
@@ -90,7 +90,8 @@ class Callback(keras.callbacks.Callback):  # type: ignore[misc]
             return
         for variable, value in zip(self._others(), marked["others"], strict=True):
             variable.assign(value)
-        self._epochs = self.model._initial_epoch = self._stepper.iterations
+        self._epochs = self._stepper.iterations
+        self.model._initial_epoch = self._epochs
         data = _data_of_fit()
         for _ in range(self._epochs):
             data.on_epoch_end()  # Keras seeds its shuffle with its own count of these.
