@@ -42,7 +42,7 @@ def body(fields: Mapping[str, Any], main: Tensors | None = None, **tagged: Tenso
 
 def exact_body(fields: Mapping[str, Any]) -> Body:
     """A body with no tensors, in which None is sent as null."""
-    header, _ = _header.write(plain(fields), {})
+    header, _ = _header.write(plain(fields), _header.Layout.of({}))
     return Body([header], len(header))
 
 
