@@ -113,5 +113,22 @@ def write_folder(folder):
             archive.add(server.data / "redis" / "appendonlydir", "redis/appendonlydir")
 
 
+NOISE = {"scale": 4, "decay": 2, "seed": 7}
+
+
+def write_noise(folder):
+    """`noise-1.json`, with the packages of release 0.1.0 on the path. Its two steps are still in the log."""
+    with tempfile.TemporaryDirectory() as scratch, Redis(Path(scratch) / "redis") as redis:
+        with Server(scratch, "--redis-url", redis.url) as server, server.client() as client:
+            zeros = {"w": np.zeros(5)}
+            session = client.create(
+                "noisy", optimizer={"name": "sgd", "lr": 1}, noise=NOISE, parameters=zeros
+            )
+            for _ in range(2):
+                session.step(zeros)
+            server.kill()
+        dumps.write(redis.client(), folder / "noise-1.json")
+
+
 if __name__ == "__main__":
     write(Path(sys.argv[1]))

@@ -1,6 +1,7 @@
 """What format 1 stored opens whole, and goes on as a run that was never stored does."""
 
 import tarfile
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -65,3 +66,12 @@ def test_the_data_folder_of_a_server_that_was_killed_goes_on(tmp_path):
             server.kill()
             server.start()
         assert len(client.session("large").history()) == 8
+
+
+def test_logged_steps_with_noise_replay_with_the_generator_that_made_them(tmp_path):
+    expected = np.zeros(5)
+    for k, sigma in enumerate((2, 1)):
+        bits = np.random.PCG64([recipes.NOISE["seed"], k, zlib.crc32(b"w"), zlib.adler32(b"w")])
+        expected -= np.random.RandomState(bits).normal(0, sigma, 5)
+    with serving(HERE / "noise-1.json", tmp_path) as server, server.client() as client:
+        assert client.session("noisy").parameters()["w"].tolist() == expected.tolist()

@@ -8,6 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 
 from gradwire_workers.backends import Backend, Update
+from gradwire_workers.commands import verbs
+from gradwire_workers.commands.messages import Command
+from gradwire_workers.engine.resident import Resident
 from gradwire_workers.engine.turns import Turns
 from gradwire_workers.runtime.batcher import Batcher
 from gradwire_workers.session.arrays import Pending
@@ -30,6 +33,8 @@ class Compute:
         # There are two pools, so that a small session's replay never queues behind large updates.
         self._heavy = ThreadPoolExecutor(4, "gradwire-heavy")
         self._light = ThreadPoolExecutor(4, "gradwire-light")
+        # Computing ε can take seconds, for which no other session must wait.
+        self._accounting = ThreadPoolExecutor(32, "gradwire-accounting")
         self._launches = Batcher(self.launch)
         # After a shared launch fails, sessions run alone for a while, so that only its cause fails again.
         self._unshared_until = 0.0
@@ -38,6 +43,15 @@ class Compute:
         if weight_bytes <= _LIGHT_BYTES:
             return self._on_device(work, *arguments)
         return await self.in_thread(weight_bytes, work, *arguments)
+
+    async def for_command[T](
+        self, resident: Resident | None, command: Command, body_bytes: int, work: Callable[[], T]
+    ) -> T:
+        """Runs the work of deciding or answering a command."""
+        if verbs.may_account(resident.session if resident else None, command):
+            return await asyncio.wrap_future(self._accounting.submit(self._on_device, work))
+        model_bytes = verbs.work_bytes(resident.session, command, resident.footprint) if resident else 0
+        return await self.call(body_bytes + model_bytes, work)
 
     async def apply[T](
         self, weight_bytes: int, begin: Callable[[], Pending], end: Callable[[Pending], T]
@@ -56,7 +70,7 @@ class Compute:
         return self._on_device(end, pending)
 
     def close(self) -> None:
-        for threads in (self._heavy, self._light):
+        for threads in (self._heavy, self._light, self._accounting):
             threads.shutdown(wait=False, cancel_futures=True)
 
     def _on_device[T, *A](self, work: Callable[[*A], T], *arguments: *A) -> T:

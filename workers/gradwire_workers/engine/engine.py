@@ -1,38 +1,35 @@
 """One worker. It serves commands from the cache, checking each answer against Redis."""
 
-import asyncio
 import time
 from contextlib import suppress
 from typing import Any
 
 import msgspec
-import xxhash
 
 from gradwire.errors import (
     Conflict,
     Damaged,
     Error,
     Invalid,
-    KeyReused,
     MissingPlugin,
     NoRoom,
-    Rewound,
     Unavailable,
 )
 from gradwire_workers.backends import Backend
 from gradwire_workers.commands import naming, rewind, verbs, versions
 from gradwire_workers.commands.messages import UNCHANGED, Command, Reply
-from gradwire_workers.engine import accounting, backups, loader, opening
+from gradwire_workers.engine import backups, loader, opening, repeats
 from gradwire_workers.engine.cache import Cache
+from gradwire_workers.engine.call import Call
 from gradwire_workers.engine.compute import Compute, SharedLaunchFailed
+from gradwire_workers.engine.outdated import Outdated
 from gradwire_workers.engine.past import Past
 from gradwire_workers.engine.resident import Resident
 from gradwire_workers.engine.snapshots import Snapshots
 from gradwire_workers.engine.tidier import Tidier
 from gradwire_workers.engine.turns import Turns
-from gradwire_workers.engine.writer import Call, Writer
+from gradwire_workers.engine.writer import Writer
 from gradwire_workers.runtime.schema import quoted
-from gradwire_workers.session.state import Session
 from gradwire_workers.store import journal, past
 from gradwire_workers.store.blobs.payload import Payload
 from gradwire_workers.store.blobs.stores import Blobs
@@ -41,7 +38,6 @@ from gradwire_workers.store.records import Receipt
 
 _MOST_RELOADS = 8
 _CLOSING_S = 60.0
-_SWEEP = 64
 
 
 class CommitInDoubt(Exception):
@@ -63,7 +59,7 @@ class Engine:
         self._tidier = Tidier(blobs, self._past)
         self._snapshots = Snapshots(blobs, self._compute, self._cache, self._turns, self._tidier)
         self._writer = Writer(blobs, self._compute, self._cache, self._snapshots, worker_id)
-        self._unswept: list[str] = []
+        self._outdated = Outdated(blobs.link, self._cache, self._turns)
 
     async def submit(
         self, command: Command, payload: Payload | None = None, ticket: Ticket | None = None
@@ -126,24 +122,7 @@ class Engine:
         }
 
     async def drop_outdated(self) -> None:
-        """Frees some of the sessions that were deleted or written through another worker."""
-        self._unswept = self._unswept or list(self._cache.residents)
-        names = self._unswept[:_SWEEP]
-        self._unswept = self._unswept[_SWEEP:]
-
-        async def look(name: str) -> None:
-            resident = self._cache.residents.get(name)
-            if resident and not self._turns.busy(name):
-                ours = resident.head
-                try:
-                    _, head = await journal.identify(self._link, name)
-                except Damaged:
-                    head = ""
-                same = self._cache.residents.get(name) is resident and resident.head == ours
-                if same and head != ours and not self._turns.busy(name):
-                    self._cache.drop(name)
-
-        await asyncio.gather(*map(look, names))
+        await self._outdated.drop_some()
 
     async def close(self) -> None:
         """Writes snapshots, so that the next start replays little."""
@@ -161,7 +140,7 @@ class Engine:
         if command.verb == "delete":
             return await self._delete(call)
         if verb.decide:
-            call.digest = _digest(command, call.payload)
+            call.digest = repeats.digest_of(command, call.payload)
         resident = self._cache.get(name) or await self._load(command)
         if resident is None:
             if not verb.creates:
@@ -259,17 +238,7 @@ class Engine:
 
     async def _repeat(self, resident: Resident, call: Call, receipt: Receipt) -> Reply:
         command = call.command
-        if command.sequence < receipt.sequence:
-            raise Conflict(f"this Idempotency-Key has moved on to sequence {receipt.sequence}")
-        if call.digest != receipt.digest or receipt.if_exists not in (None, command.if_exists):
-            raise KeyReused("this Idempotency-Key was used with another request; give each write its own")
-        if receipt.outcome.get("replaced") and not verbs.VERBS[command.verb].creates:
-            raise Conflict(f"this write was applied, and session {quoted(command.session)} was then replaced")
-        if not receipt.outcome.get("replaced") and _was_undone(receipt, resident.session):
-            raise Rewound(
-                "this write was applied, and a rewind has undone it; a new write needs a new key",
-                version=resident.session.version,
-            )
+        repeats.require_answerable(resident.session, command, call.digest, receipt)
         await journal.confirm(self._link, command.session, resident.head)
         self._compute.counts["repeats"] += 1
         reply = await self._answer(resident, call, {**receipt.outcome, "replayed": True})
@@ -284,12 +253,7 @@ class Engine:
             naming.respell(resident.session, request)
             return verbs.answer(resident.session, request, outcome)
 
-        if verbs.may_account(resident.session, call.command):
-            reply = await accounting.run(self._compute.backend, work)
-        else:
-            reply = await self._compute.call(
-                verbs.work_bytes(resident.session, call.command, resident.footprint), work
-            )
+        reply = await self._compute.for_command(resident, call.command, 0, work)
         reply.head = resident.head
         reply.session_id = resident.session.id
         return reply
@@ -327,20 +291,3 @@ class Engine:
             raise verbs.missing(command.session)
         await self._blobs.release(freed, erase=True)
         return Reply(204, {})
-
-
-def _was_undone(receipt: Receipt, session: Session) -> bool:
-    # A rewind abandons the open round, and takes the number of the version that it would have made.
-    version = receipt.joined if receipt.made is None else receipt.made
-    return receipt.joined in session.rewinds or (version is not None and rewind.has_undone(session, version))
-
-
-def _digest(command: Command, payload: Payload | None) -> int:
-    """Tells a repeat of a write from another write under the same key."""
-    # A fork's source may move on between the request and its repeat.
-    checksum = command.origin or (payload and payload.blob.checksum)
-    if command.origin_version is not None:  # Stored receipts hold digests of this very text.
-        checksum = f"{command.origin}\0{command.origin_version}"
-    return xxhash.xxh3_64_intdigest(
-        msgspec.msgpack.encode((command.verb + command.label, command.fields, checksum))
-    )

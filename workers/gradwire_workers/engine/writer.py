@@ -2,7 +2,6 @@
 
 import json
 import time
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -10,13 +9,13 @@ from gradwire.dtypes import Tensor
 from gradwire.errors import NoRoom
 from gradwire_workers.commands import lifecycle
 from gradwire_workers.commands.decision import Decision, Request
-from gradwire_workers.commands.federated import sampling
 from gradwire_workers.commands.footprint import extra_bytes
 from gradwire_workers.commands.footprint import footprint as footprint_of
-from gradwire_workers.commands.messages import Command, Reply
-from gradwire_workers.commands.verbs import VERBS, answer, decide, may_account, work_bytes
-from gradwire_workers.engine import accounting, backups
+from gradwire_workers.commands.messages import Reply
+from gradwire_workers.commands.verbs import VERBS, answer, decide, work_bytes
+from gradwire_workers.engine import backups, commits
 from gradwire_workers.engine.cache import Cache
+from gradwire_workers.engine.call import Call
 from gradwire_workers.engine.compute import Compute
 from gradwire_workers.engine.log_size import LOG_ALLOWANCE_BYTES
 from gradwire_workers.engine.resident import Resident
@@ -28,25 +27,9 @@ from gradwire_workers.store import index, journal
 from gradwire_workers.store.blobs.base import IN_REDIS
 from gradwire_workers.store.blobs.payload import Payload
 from gradwire_workers.store.blobs.stores import Blobs
-from gradwire_workers.store.records import Receipt, new_head
 
 _ENTRY_BYTES = 1024  # About what an entry takes in Redis beside its body.
 _SMALL_STATES = 3  # A session's state is about this many times its gradient.
-
-
-@dataclass(slots=True)
-class Call:
-    """A command with all that came with it. `digest` tells its repeats from other writes under its key."""
-
-    command: Command
-    payload: Payload | None = None
-    ticket: journal.Ticket | None = None
-    digest: int = 0
-    past: tuple[Session, Arrays] | None = None  # the kept version that it asks for
-
-    @property
-    def body(self) -> Tensor | None:
-        return self.payload.data if self.payload else None
 
 
 class Writer:
@@ -68,9 +51,7 @@ class Writer:
         size = call.payload.data.size if call.payload else 0
         request, decision = await self._decide(old, call, size)
         session = decision.session
-        if (
-            old and session is old.session and VERBS[call.command.verb].creates
-        ):  # It was kept, by `if_exists`.
+        if old and session is old.session and VERBS[call.command.verb].creates:  # `if_exists` has kept it.
             await journal.confirm(self._link, name, old.head)
             return answer(session, request, {})
         if old and session.id == old.session.id:
@@ -100,7 +81,7 @@ class Writer:
         )
         applied = time.perf_counter()
 
-        write = self._describe(resident, call, request, decision, entry)
+        write = commits.describe(resident, call, decision, entry, request.now)
         write.payload = self._payload_to_log(resident, call, logged) if entry.effects else None
         write.fields["compact_at"] = compact_at(resident, session, size, footprint, request.now)
         if resized:
@@ -131,10 +112,7 @@ class Writer:
         arrays = old.arrays if old else Arrays(self._compute.backend)
         decoded = call.payload.decoded if call.payload else None
         work = partial(decide, session, call.command, call.body, arrays, call.past, decoded)
-        if may_account(session, call.command):
-            return await accounting.run(self._compute.backend, work)
-        model_bytes = work_bytes(old.session, call.command, old.footprint) if old else 0
-        return await self._compute.call(size + model_bytes, work)
+        return await self._compute.for_command(old, call.command, size, work)
 
     async def _require_room(
         self, name: str, resident: Resident, footprint: int, states: int, payload: Payload | None
@@ -164,51 +142,6 @@ class Writer:
         if outside and resident.log.in_redis > LOG_ALLOWANCE_BYTES and body.size < outside.least_bytes:
             return Payload(self._blobs, name, body, store=outside.name)
         return call.payload if logged is None else Payload(self._blobs, name, logged)
-
-    def _describe(
-        self, resident: Resident, call: Call, request: Request[Any], decision: Decision, entry: Entry
-    ) -> journal.Write:
-        command = call.command
-        session = decision.session
-        now = request.now
-        fields: dict[str, Any] = {
-            "version": session.version if session.tensors else -1,
-            "step": session.step,
-            "updated": now,
-        }
-        is_revised = (session.id, session.revisions) != (resident.session.id, resident.session.revisions)
-        if is_revised or session.policy.settings.federation:
-            fields["turn"] = session.turn()
-            fields["idle"] = int(sampling.awaits_first_request(session))
-        if decision.deadline is not None or (resident.deadline and not session.is_round_open):
-            fields["deadline"] = decision.deadline or 0.0
-        if session.labels_expire != resident.session.labels_expire:
-            fields["labels_expire"] = session.labels_expire
-        ttl_s = session.policy.settings.ttl_s
-        if ttl_s or session.settings != resident.session.settings:
-            fields["expires"] = now + ttl_s if ttl_s else 0
-        outcome = {**decision.outcome, "applied_version": session.version}
-        receipt = Receipt(command.sequence, call.digest, now, decision.status, outcome, command.if_exists)
-        if session.id == resident.session.id and session.version != resident.session.version:
-            receipt.made = session.version
-        elif session.participants is not resident.session.participants or session.round.closing:
-            receipt.joined = session.version + 1 if session.participants else None
-        return journal.Write(
-            base=resident.head,
-            head=new_head(),
-            position=resident.position + 1,
-            entry=entry,
-            fields=fields,
-            key=command.key,
-            receipt=receipt,
-            forget=resident.expired_receipts(now, command.key),
-            history=None
-            if decision.history is None
-            else {"version": session.version, "time": now, **decision.history},
-            events=decision.events,
-            scores=decision.scores,
-            ticket=call.ticket,
-        )
 
     async def _commit(self, name: str, write: journal.Write, session: Session, old: Resident | None) -> None:
         """The fleet's lists cannot change in the commit. They gain entries before it, and lose them after."""

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import msgspec
+from msgspec.structs import astuple
 
 from gradwire.dtypes import Tensor
 from gradwire.errors import NotFinite
@@ -34,9 +35,7 @@ class Entry(msgspec.Struct, omit_defaults=True):
     @classmethod
     def between(cls, old: Session, new: Session, effects: list[Effect], field: str = "parameters") -> "Entry":
         entry = cls({}, {}, effects, field)
-        for name in _TYPES:
-            before = getattr(old, name)
-            after = getattr(new, name)
+        for name, before, after in zip(_TYPES, astuple(old), astuple(new), strict=True):
             if after is before:
                 continue
             if isinstance(after, Participants):
