@@ -14,6 +14,7 @@ from benchmarks.timing import report, side_by_side, timed
 from tests.support.processes import Server
 
 _LARGEST_SLOWDOWN = 1.25
+_OF_TORCH_ON_A_MODEL = 1.15
 _STEPS_A_SNAPSHOT = 10  # of a large Adam session; turns of so many share the snapshots out evenly
 
 
@@ -51,12 +52,13 @@ def compare(work, size, adapter, seconds, target):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("sizes", nargs="*", default=[*models.FLAT, "resnet18"])
+    parser.add_argument("sizes", nargs="*", default=[*models.FLAT, "resnet18", "distilgpt2"])
     parser.add_argument("--seconds", type=float, default=6.0, help="how long each step is timed")
     arguments = parser.parse_args()
     for size in arguments.sizes:
         compare("AsyncClient step", size, with_asyncio, arguments.seconds, 1 / _LARGEST_SLOWDOWN)
-        compare("torch step", size, with_torch, arguments.seconds, 1 / _LARGEST_SLOWDOWN)
+        slowdown = _LARGEST_SLOWDOWN if size in models.FLAT else _OF_TORCH_ON_A_MODEL
+        compare("torch step", size, with_torch, arguments.seconds, 1 / slowdown)
         compare("JAX step", size, with_jax, arguments.seconds, None)
 
 

@@ -41,7 +41,7 @@ def command(server, *arguments):
 def tiny_tensors(server, client):
     many = {f"layer{i}.weight": RNG.standard_normal(37, np.float32) for i in range(5000)}
     one = {"w": np.concatenate(list(many.values()))}
-    report("5,000 tensors of 37", "185k", steps(client, many), steps(client, one), "one tensor")
+    report("5,000 tensors of 37", "185k", steps(client, many), steps(client, one), "one tensor", 1 / 3)
     with server.http() as http:
         timings = []
         for tensors in (many, one):
@@ -75,7 +75,7 @@ def settings(server, client):
         "Adafactor": lambda: steps(client, gradients, optimizer={"name": "adafactor"}),
         "Muon": lambda: steps(client, gradients, optimizer={"name": "muon"}),
     }.items():
-        report(work, "3M in 48", timing(), plain, "plain Adam")
+        report(work, "3M in 48", timing(), plain, "plain Adam", 1 / 1.3 if work == "gradient noise" else None)
 
 
 def zero_gradients(server, client):

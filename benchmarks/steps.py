@@ -15,7 +15,7 @@ from tests.support.processes import Server
 _LEAST_STEPS = 100  # Enough for several snapshots, and for a p99 that has one in it.
 _SECONDS = 8.0
 # How many times as fast as the rival that saves a step must be, with the blobs in a folder.
-_TARGETS = {"1k": 2.0, "100k": 2.0, "1M": 2.5}
+_TARGETS = {"1k": 2.5, "100k": 2.5, "1M": 2.5}
 _LARGE_TARGET = 4.0
 
 

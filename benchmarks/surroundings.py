@@ -1,11 +1,13 @@
 """Steps as deployments meet them: over TLS, after a restart, beside a large session. Arguments choose."""
 
+import asyncio
 import multiprocessing
 import socket
 import ssl
 import subprocess
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -58,18 +60,29 @@ def echo_time(cert, key, size):
     return timing
 
 
+def async_stepper(url, cert, gradients):
+    session = gradwire.AsyncClient(url, ca_file=cert).session("bench")
+    loop = asyncio.new_event_loop()
+    return lambda: loop.run_until_complete(session.step(gradients))
+
+
 def https(folder):
     cert, key = certificate(folder)
+    steady = partial(timed, least=48, warm_s=3)
     for size in ("1M", "25M"):
         gradients = models.tensors(size)
-        timings = []
-        for flags in (("--tls-cert", cert, "--tls-key", key), ()):
-            with Server(folder, *flags) as server, server.client(ca_file=cert) as client:
-                timings.append(timed(stepper(client, "bench", gradients), least=48, warm_s=3))
+        with (
+            Server(folder, "--tls-cert", cert, "--tls-key", key) as server,
+            server.client(ca_file=cert) as client,
+        ):
+            blocking = steady(stepper(client, "bench", gradients))
+            awaiting = steady(async_stepper(server.url, cert, gradients))
+        with Server(folder) as server, server.client() as client:
+            plain = steady(stepper(client, "bench", gradients))
         bare = echo_time(cert, key, sum(tensor.nbytes for tensor in gradients.values()))
-        report(
-            "SDK step over HTTPS", size, timings[0], bare.mean_ms + timings[1].mean_ms, "TLS echo + step", 1.0
-        )
+        bound_ms = bare.mean_ms + plain.mean_ms
+        report("SDK step over HTTPS", size, blocking, bound_ms, "TLS echo + step", 1.0)
+        report("AsyncClient step over HTTPS", size, awaiting, bound_ms, "TLS echo + step", 1.0)
 
 
 def restart(folder):

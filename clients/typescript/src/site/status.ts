@@ -7,13 +7,6 @@ import { GradwireError, invalid, quoted } from "../errors.js";
 export type SiteStatus = Status & {
   site: { client: string };
   settings: { tied: Record<string, string>; federation: { sample: unknown; secure: unknown } };
-  round: {
-    number: number;
-    contributions: unknown[];
-    most_each: number | null;
-    cohort: string[] | null;
-  } | null;
-  privacy: { budget_spent: boolean } | null;
 };
 
 export function usable(status: Status): SiteStatus {
@@ -35,7 +28,7 @@ export function admits({ tensors, round, site }: SiteStatus): boolean {
   if (Object.keys(tensors).length === 0) {
     return false;
   }
-  if (round === null) {
+  if (!round) {
     return true;
   }
   const hasRoom = round.contributions.length < (round.most_each ?? Infinity);
