@@ -65,7 +65,9 @@ def encode(fields: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> list[mem
         layout = Layout.of(tensors)
     header, table = _header.write(fields, layout)
     if table.is_strip:
-        arrays = [np.concatenate(list(tensors.values()), axis=None)]
+        # `out` keeps the result a plain array, even if the tensors are matrices or masked arrays.
+        joined = np.empty(table.size, np.uint8).view(layout.dtypes[0])
+        arrays = [np.concatenate(list(tensors.values()), axis=None, out=joined)]
     else:
         arrays = [np.ascontiguousarray(tensors[place[0]]).ravel() for place in table.places]
     return [memoryview(header), *[array.view(np.uint8).data for array in arrays]]

@@ -76,6 +76,14 @@ def test_they_have_the_bits_of_tensors_that_go_one_by_one(client, name, settings
     assert bits(joined.parameters(averaged=True)) == bits(apart.parameters(averaged=True))
 
 
+@pytest.mark.filterwarnings("ignore:the matrix subclass")
+@pytest.mark.parametrize("subclass", [np.matrix, np.ma.array])
+def test_they_may_be_subclasses_of_arrays(client, name, subclass):
+    tensors = {f"t{i}": subclass(np.arange(6.0).reshape(2, 3) + i).T for i in range(9)}
+    session = client.create(name, optimizer={"name": "sgd", "lr": 2}, parameters=tensors)
+    assert bits(session.step(tensors)) == bits({key: 0 - np.asarray(t) for key, t in tensors.items()})
+
+
 def test_a_refusal_names_the_tensor_and_changes_nothing(client, name):
     session = client.create(name, optimizer=ADAM, parameters=model(0))
     for seed in (1, 2, 3):
