@@ -5,11 +5,10 @@ for that layout, and its arrays become views of a few long ones. The bits are th
 """
 
 import math
+from bisect import bisect_right
 from itertools import accumulate
 from operator import is_
 from typing import NamedTuple
-
-import numpy as np
 
 from gradwire import codec
 from gradwire.dtypes import Tensor
@@ -80,11 +79,13 @@ class Strip:
 
     def first_not_finite(self, update: Update) -> str:
         """The tensor that made an update of the whole strip fail."""
-        finite = abs(update.parameter) <= update.limit
-        for array in (*update.state, update.average):
-            if array is not None:
-                finite &= self._backend.xp.isfinite(array)
-        return self.names[np.searchsorted(self._bounds, int(finite.argmin()), "right") - 1]
+        with self._backend.device():  # After a shared launch, the caller is not on the device.
+            finite = abs(update.parameter) <= update.limit
+            for array in (*update.state, update.average):
+                if array is not None:
+                    finite &= self._backend.xp.isfinite(array)
+            first = int(finite.argmin())
+        return self.names[bisect_right(self._bounds, first) - 1]
 
 
 class StripUpdate(Update, kw_only=True):

@@ -72,7 +72,8 @@ class CudaBackend(Backend):
             self._transfers.download([a if a.flags.c_contiguous else a.copy() for a in arrays], outs)
 
     def axis_sums(self, wanted: Sequence[tuple[Array, int]]) -> list[Array]:
-        return self._axis_sums(wanted)
+        with self.device():
+            return self._axis_sums(wanted)
 
     def ready(self, updates: Sequence[Update]) -> bool:
         return all(
