@@ -45,6 +45,16 @@ def test_a_refusal_comes_from_deciding_and_touches_no_array(verb, fields, tensor
     assert values(machine.arrays) == {"parameters": {"w": [6]}, "state": {"momentum_buffer/w": [4]}}
 
 
+@pytest.mark.parametrize("loaded", [{"v": [[1], [2], [3]]}, {"w": [[1]]}])
+def test_a_repeat_is_a_conflict_once_a_load_has_removed_what_it_stepped(loaded):
+    machine = Machine({"w": [[1], [2], [3]]}, optimizer=MOMENTUM)
+    repeat, _ = machine.decide("step", gradients={"w": [[4]]}, rows={"w": [2]})
+    assert verbs.answer(machine.session, repeat, {"replayed": True}).status == 200
+    machine.write("load", {"format": 2, "settings": {"optimizer": MOMENTUM}}, parameters=loaded)
+    with pytest.raises(errors.Conflict, match="was applied"):
+        verbs.answer(machine.session, repeat, {"replayed": True})
+
+
 def test_a_deadline_makes_a_close_due_with_no_request():
     machine = Machine({"w": [0]}, federation={"quorum": 3, "deadline_s": 60})
     deadline = machine.contribute("a", [1]).deadline

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from gradwire import codec
 from gradwire.dtypes import BY_NAME, CODES, is_float
-from gradwire.errors import Invalid, Stale
+from gradwire.errors import Conflict, Invalid, Stale
 from gradwire_workers.commands import checks, clipping, parameters, requests
 from gradwire_workers.commands.decision import Decision, Request
 from gradwire_workers.commands.messages import Reply
@@ -58,7 +58,23 @@ def reply(session: Session, request: Request[requests.Step], fields: dict[str, A
     strip = request.arrays.strip_for(session, request.inputs)
     if strip and not request.fields.dtype:
         return Reply(200, fields, strip.export(fields, request.arrays["parameters"]))
+    if fields.get("replayed"):
+        _require_still_held(session, request.inputs)
     return parameters.reply_with(session, request, fields, request.inputs["gradients"], request.fields.dtype)
+
+
+def _require_still_held(session: Session, inputs: Inputs) -> None:
+    """A repeat's reply holds the step's tensors and rows, which a load since then may have removed."""
+    try:
+        for name in inputs["gradients"]:
+            session.info("gradients", name)
+        for name, rows in inputs["rows"].items():
+            checks.row_indices(name, rows, session.tensors[name].shape)
+    except Invalid:
+        raise Conflict(
+            "this step was applied, and a checkpoint with other tensors was then loaded; "
+            "read the parameters again"
+        ) from None
 
 
 def plan(
