@@ -140,7 +140,8 @@ def wrapped_job(
     form = (*_form(rule, stage, update.parameter), wrapper)
     kernel = _by_form.get(form)
     if kernel is None:
-        kind, method = (SumKernel, wrapper.terms) if isinstance(stage, Sums) else (Kernel, wrapper.move)
+        kind = SumKernel if isinstance(stage, Sums) else Kernel
+        method = wrapper.terms if isinstance(stage, Sums) else wrapper.move
         function = partial(method, rule, stage.function)
         names = (*rule.scalar_names, *stage.scalars, *_WRAPPER_SCALARS)
         kernel = _remember(form, rule, kind, function, update.parameter.dtype, len(arrays), names)

@@ -82,9 +82,8 @@ def export(
         codec.tagged(RECORDS, name): np.frombuffer(packed, np.uint8) for name, packed in records.items()
     }
     for version, (entry, snapshot) in versions.items():
-        on_host[codec.tagged(VERSIONS, f"{version}/entry")] = np.frombuffer(
-            msgspec.msgpack.encode(entry), np.uint8
-        )
+        packed = msgspec.msgpack.encode(entry)
+        on_host[codec.tagged(VERSIONS, f"{version}/entry")] = np.frombuffer(packed, np.uint8)
         on_host[codec.tagged(VERSIONS, f"{version}/body")] = snapshot
     body, views = arrays.export({"backup": FORMAT}, chosen, on_host=on_host)
     by_field = codec.by_field(views, "parameters")
@@ -94,9 +93,8 @@ def export(
 
 def restore(existing: Session | None, request: Request[Backup]) -> Decision:
     records = request.inputs[RECORDS]
-    if records.keys() != {"session", "rows", "checksum"} or records["checksum"].tobytes() != _checksum(
-        request.inputs.tensors
-    ):
+    is_complete = records.keys() == {"session", "rows", "checksum"}
+    if not is_complete or records["checksum"].tobytes() != _checksum(request.inputs.tensors):
         raise Invalid("this backup is damaged: it fails its checksum")
     saved = msgspec.msgpack.decode(records["session"].data, type=Session, dec_hook=decoded)
     session = replace(saved, id=lifecycle.begin(saved.policy, request.now).id)

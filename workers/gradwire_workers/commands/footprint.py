@@ -16,9 +16,8 @@ def footprint(session: Session) -> int:
         tensor_bytes = math.prod(info.shape) * info.master.itemsize + TENSOR_OVERHEAD_BYTES
         total += tensor_bytes
         if info.optimized or name in session.progress:
-            total += (
-                sum(math.prod(slot.shape) for slot in rule.slots(info.shape).values()) * info.master.itemsize
-            )
+            state_elements = sum(math.prod(slot.shape) for slot in rule.slots(info.shape).values())
+            total += state_elements * info.master.itemsize
             if policy.settings.ema:
                 total += tensor_bytes
             if rule.delay_tolerant:  # It keeps a past sum of gradients for each version of staleness.

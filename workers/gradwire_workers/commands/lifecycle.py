@@ -83,9 +83,8 @@ def under_policy(session: Session, policy: Policy) -> tuple[Session, list[str]]:
         after = parameters.regroup(after, session.tensors)
     old = [*map(_kind, before.rules)]
     new = [*map(_kind, policy.rules)]
-    return after, [
-        n for n in session.progress if old[session.tensors[n].group] != new[after.tensors[n].group]
-    ]
+    moved = [n for n in session.progress if old[session.tensors[n].group] != new[after.tensors[n].group]]
+    return after, moved
 
 
 def _watched(policy: Policy) -> list[Any]:

@@ -168,9 +168,8 @@ def reply_with(
             dtypes[name] = BY_NAME[dtype]
     body, views = request.arrays.export(fields, {"parameters": parameters, "rows": rows}, dtypes)
     for name in sorted(unchecked):
-        if _infinities(views[name]) > (
-            int(xp.isinf(parameters[name]).sum()) if session.tensors[name].buffer else 0
-        ):
+        already_infinite = int(xp.isinf(parameters[name]).sum()) if session.tensors[name].buffer else 0
+        if _infinities(views[name]) > already_infinite:
             raise NotFinite(
                 f"tensor {quoted(name)} holds values too large for {dtypes[name]}; ask for a wider dtype"
             )

@@ -82,7 +82,7 @@ def plan(
 ) -> Decision:
     """The step that applies the gradients in `inputs`, whose names and shapes are right."""
     policy = session.policy
-    settings = session.policy.settings
+    settings = policy.settings
     k = session.step
     factor = policy.schedule.factor(k, session.schedule_memory) if policy.schedule else 1.0
     damping = (1 + staleness) ** -settings.staleness_exponent

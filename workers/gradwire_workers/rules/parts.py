@@ -61,10 +61,11 @@ class HeavyBall(Cautious):
         return {"momentum_buffer": 0.0} if self.momentum else {}
 
     def scalars(self, t: int, lr: float, memory: Memory) -> Scalars:
-        gain, pace = (lr, 1.0) if self.lr_in_buffer else (1.0, lr)
+        gain = lr if self.lr_in_buffer else 1.0
+        pace = 1.0 if self.lr_in_buffer else lr
         return {"lr": lr, "momentum": self.momentum, "gain": gain, "pace": pace}
 
-    def roll(self, h: Any, p: Value, direction: Value, *buffer: Value) -> tuple[Value, ...]:
+    def with_momentum(self, h: Any, p: Value, direction: Value, *buffer: Value) -> tuple[Value, ...]:
         """The new parameter, and the new buffer if there is one."""
         if not self.momentum:
             return (p - h.lr * direction,)

@@ -50,13 +50,15 @@ class Arrays:
     def make_strip(self, session: Session, inputs: "Inputs") -> Strip | None:
         """The strip for gradients that have passed every check, if they can have one."""
         table = inputs.strip_table
-        if table and not self.strip_for(session, inputs):
+        if not table:
+            return None
+        if not self.strip_for(session, inputs):
             names = list(inputs["gradients"])
             if not Strip.can_hold(session, names):
                 return None
             self.drop_strip()
             self._strip = Strip(self.backend, session, table, names)
-        return self._strip if table else None
+        return self._strip
 
     def drop_strip(self) -> None:
         if self._strip:
@@ -102,7 +104,7 @@ class Inputs:
         self._uploaded: dict[str, dict[str, Array]] = {}
         self._rows: dict[str, Tensor] = {}
         self._body: Tensor | None = None
-        self._strip: Array | None = None
+        self._joined_gradients: Array | None = None
 
     @classmethod
     def allocate(cls, backend: Backend, layouts: Layouts) -> "Inputs":
@@ -153,11 +155,11 @@ class Inputs:
 
     def strip_on_device(self, strip: Strip) -> Array:
         """All the gradients of a strip as one array, in their masters' dtype."""
-        if self._strip is None:
+        if self._joined_gradients is None:
             assert self.views
             given = self.views.data.view(self.views.table.places[0][2])
-            (self._strip,) = self.backend.upload([given], [strip.info.master])
-        return self._strip
+            (self._joined_gradients,) = self.backend.upload([given], [strip.info.master])
+        return self._joined_gradients
 
     def rows(self, name: str) -> Tensor | None:
         """The distinct rows that the request names of a tensor, in order; None if it is dense."""

@@ -1,6 +1,6 @@
 """Which versions a session keeps. One that has stopped being kept is never kept again.
 
-The store relies on that: it frees an old version on the word of any committed state of the session.
+So the store may free an old version as soon as any committed state of the session does not keep it.
 """
 
 from msgspec.structs import replace

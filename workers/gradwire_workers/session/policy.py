@@ -24,9 +24,9 @@ class Matcher:
 
     def require_use(self, names: Collection[str], where: str) -> None:
         for pattern in self.exact:
-            if pattern not in names and not (
-                pattern in self.wild and any(map(self.wild[pattern].match, names))
-            ):
+            wild = self.wild.get(pattern)
+            is_used = pattern in names or (wild is not None and any(map(wild.match, names)))
+            if not is_used:
                 raise Invalid(f"{where}: {quoted(pattern)} matches no tensor; {suggestion(pattern, names)}")
 
 
@@ -55,7 +55,10 @@ class FirstMatch:
 
 
 def _derive(base: Rule, given: Mapping[str, Any], where: str) -> tuple[Rule, bool]:
-    """`base` with overrides, or a rule of its own if `given` names another or another preset; and which."""
+    """The rule that `given` asks for, and whether it inherits from `base`.
+
+    It inherits unless `given` names another rule or another preset.
+    """
     same = {"name": base.name, "preset": base.settings().get("preset")}
     if all(str(unboxed(given[key])).lower() == same[key] for key in same if key in given):
         overrides = {key: value for key, value in given.items() if key not in same}
@@ -141,9 +144,10 @@ class Policy:
             given["federation"] = self.settings.federation.merged(changes.federation, self.settings.defaulted)
         base = self.rules[0]
         overrides = changes.optimizer
-        rule = (
-            _derive(base, overrides, "optimizer")[0] if new_rule else _override(base, overrides, "optimizer")
-        )
+        if new_rule:
+            rule, _ = _derive(base, overrides, "optimizer")
+        else:
+            rule = _override(base, overrides, "optimizer")
         return Policy(self.settings.model_copy(update={**given, "optimizer": rule.settings()}))
 
     def for_step(

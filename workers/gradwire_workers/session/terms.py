@@ -33,7 +33,8 @@ def of(
 
 def _compare(term: Term, arrays: Arrays, name: str, sent: DType, served: DType) -> None:
     """Gives a term the base that its client had, so that rounding is not mistaken for learning."""
-    master = term.base = arrays["parameters"][name].reshape(-1)
+    master = arrays["parameters"][name].reshape(-1)
+    term.base = master
     if is_float(sent) and sent.itemsize < master.dtype.itemsize:
         # Beyond the narrow dtype's range the base would round to infinity.
         base = master.clip(-LARGEST[sent], LARGEST[sent]) if LARGEST[sent] < LARGEST[served] else master

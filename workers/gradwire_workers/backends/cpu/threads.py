@@ -65,7 +65,7 @@ def spread(work: Callable[[int, slice | None], object], sizes: Sequence[int]) ->
             else:
                 outcomes.put(None)
 
-    # The caller works too, so a crew that is busy elsewhere delays nothing.
+    # The caller works too, so threads that are busy elsewhere delay nothing.
     for _ in range(threads - 1):
         _thread_inbox().put(drain)
     drain()

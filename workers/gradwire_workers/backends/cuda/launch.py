@@ -55,8 +55,9 @@ class Launches:
         data = (
             struct.pack(f"{3 * len(sizes) + len(addresses)}Q", *firsts, *sizes, *outs, *addresses) + scalars
         )
-        table = host = cupy.cuda.alloc_pinned_memory(len(data))
+        host = cupy.cuda.alloc_pinned_memory(len(data))
         ctypes.memmove(host.ptr, data, len(data))
+        table = host
         if blocks > _FEW_BLOCKS:
             table = cupy.cuda.alloc(len(data))
             table.copy_from_host_async(host.ptr, len(data))

@@ -91,8 +91,9 @@ class Adafactor(Cautious):
     def stages(self, h: Any, xp: Any, p: Value, /, *state: Value) -> Stages:
         limits = np.finfo(p.dtype)
         eps1 = float(limits.eps) if self.eps[0] is None else self.eps[0]
-        added, floor = (eps1, 0.0) if self.eps_mode == "added" else (0.0, eps1)
-        floor = max(floor, float(limits.tiny))  # backends differ below that
+        added = eps1 if self.eps_mode == "added" else 0.0
+        floor = eps1 if self.eps_mode == "floor" else 0.0
+        floor = max(floor, float(limits.tiny))  # Backends differ on subnormal numbers.
         (p_norm,) = yield Norms(p)
         u = xp.empty_like(p)
         work = xp.empty_like(p)
@@ -121,7 +122,7 @@ class Adafactor(Cautious):
         if self.scale_parameter:
             length *= max(self.eps[1], p_rms * abs(h.shrink) if self.scale_after_decay else p_rms)
         if self.step_momentum:
-            yield Move(_glide, u, state[-1], length=length)
+            yield Move(_descend_with_momentum, u, state[-1], length=length)
         else:
             yield Move(descend, u, length=length)
 
@@ -142,6 +143,6 @@ def _divide(h: Any, g: Value, denominator: Value) -> tuple[Value, ...]:
     return g / np.maximum(denominator, h.floor), denominator
 
 
-def _glide(h: Any, p: Value, g: Value, u: Value, m: Value) -> tuple[Value, ...]:
+def _descend_with_momentum(h: Any, p: Value, g: Value, u: Value, m: Value) -> tuple[Value, ...]:
     m = h.momentum * m + (1 - h.momentum) * h.length * u
     return p - m, u, m

@@ -36,4 +36,5 @@ class AdaptiveRevision(Rule):
         z = z + g * (g + 2 * backlog)
         peak = np.maximum(peak_before, z)
         rate = h.lr / np.sqrt(peak)
-        return p - rate * g + (h.lr / np.sqrt(peak_before) - rate) * backlog, z, peak, total + g, 0 * backlog
+        p = p - rate * g + (h.lr / np.sqrt(peak_before) - rate) * backlog
+        return p, z, peak, total + g, 0 * backlog

@@ -33,7 +33,7 @@ class ADOPT(Cautious):
 
     def scalars(self, t: int, lr: float, memory: Memory) -> Scalars:
         beta1, beta2 = self.betas
-        if not memory.get("begun"):
+        if not memory.get("begun"):  # With these, the update only sets v.
             lr = 0.0
             beta1 = 1.0
             beta2 = 0.0

@@ -28,7 +28,7 @@ class LARS(HeavyBall):
         return p, g
 
     def _move(self, h: Any, p: Value, _: Value, g: Value, *buffer: Value) -> tuple[Value, ...]:
-        p, *new = self.roll(h, p, h.trust * g, *buffer)
+        p, *new = self.with_momentum(h, p, h.trust * g, *buffer)
         return p, g, *new
 
     def stages(self, h: Any, xp: Any, p: Value, /, *state: Value) -> Stages:

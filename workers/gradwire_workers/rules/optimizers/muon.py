@@ -76,7 +76,8 @@ class Muon(Cautious):
     def scalars(self, t: int, lr: float, memory: Memory) -> Scalars:
         beta = self.momentum
         gain = 1 - beta if self.averaged else 1.0
-        of_m, of_g = (beta, gain) if self.nesterov else (1.0, 0.0)
+        of_m = beta if self.nesterov else 1.0
+        of_g = gain if self.nesterov else 0.0
         if self.bias_correction:
             of_m, of_g = moment_weights(beta, t, self.nesterov)
         return {"lr": lr, "beta": beta, "gain": gain, "of_m": of_m, "of_g": of_g}

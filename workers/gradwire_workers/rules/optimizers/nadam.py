@@ -50,7 +50,7 @@ class Nadam(Moments):
             memory["mu_step"] = float(t)
         for step in range(first, t + 1):
             product *= self._mu(step)
-            if 1 - product == 1:
+            if 1 - product == 1:  # It is too small to matter, and only shrinks from here.
                 break
         memory["mu_product"] = product
         return product

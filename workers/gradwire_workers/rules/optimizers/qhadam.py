@@ -20,7 +20,7 @@ class QHAdam(Moments):
     nus: tuple[Fraction, Fraction] = (1.0, 1.0)
 
     def corrections(self, t: int, memory: Memory) -> tuple[float, float, float]:
-        (beta1, beta2) = self.betas
+        beta1, beta2 = self.betas
         nu1 = self.nus[0]
         return nu1 / (1 - beta1**t), 1 - nu1, 1 - beta2**t
 

@@ -28,7 +28,7 @@ class RAdam(Moments):
         beta2 = self.betas[1]
         most = 2 / (1 - beta2) - 1
         rho = most - 2 * t * beta2**t / (1 - beta2**t)
-        if rho <= self.threshold:
+        if rho <= self.threshold:  # These two scalars make the denominator 1.
             return super().scalars(t, lr, memory) | {"of_root": 0.0, "eps": 1.0}
         r = math.sqrt((rho - 4) * (rho - 2) * most / ((most - 4) * (most - 2) * rho))
         return super().scalars(t, lr * r, memory)

@@ -63,5 +63,5 @@ class RMSprop(HeavyBall, Accumulating):
         if self.centered:
             v = np.maximum(v - mean[0] * mean[0], 0)
         direction = ratio(g, root(h, v, self.eps_mode), self.eps)
-        p, *buffer = self.roll(h, p, direction, *state[len(averages) :])
+        p, *buffer = self.with_momentum(h, p, direction, *state[len(averages) :])
         return p, *averages, *buffer

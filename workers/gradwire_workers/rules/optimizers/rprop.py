@@ -33,8 +33,8 @@ class Rprop(Rule):
         return {"prev": 0.0, "step_size": 0.0}  # a size of 0 means that the element has not stepped yet
 
     def scalars(self, t: int, lr: float, memory: Memory) -> Scalars:
-        (down, up) = self.etas
-        (least, most) = self.step_sizes
+        down, up = self.etas
+        least, most = self.step_sizes
         return {"lr": lr, "down": down, "up": up, "least": least, "most": most}
 
     def update(self, h: Any, p: Value, g: Value, /, *state: Value) -> tuple[Value, ...]:

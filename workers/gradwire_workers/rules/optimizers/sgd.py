@@ -54,4 +54,4 @@ class SGD(HeavyBall):
         return scalars
 
     def update(self, h: Any, p: Value, g: Value, /, *state: Value) -> tuple[Value, ...]:
-        return self.roll(h, p, g, *state)
+        return self.with_momentum(h, p, g, *state)

@@ -37,7 +37,8 @@ class Assign(msgspec.Struct, tag="assign", omit_defaults=True):
         for name, source in inputs.on_device(self.field, session).items():
             target = stored.get(name)
             if target is None or target.shape != source.shape:
-                target = stored[name] = arrays.backend.full(source.shape, 0, source.dtype)
+                target = arrays.backend.full(source.shape, 0, source.dtype)
+                stored[name] = target
             elif self.echo and target.dtype in LARGEST:
                 held = {session.tensors[name].dtype, given[name].dtype, FLOATS.get(self.reply_code or "")}
                 narrow = [d for d in LARGEST if d in held and d.itemsize < target.dtype.itemsize]
@@ -58,7 +59,7 @@ class Clear(msgspec.Struct, tag="clear"):
 
 @lru_cache(4096)
 def _slots(rule: str, shape: tuple[int, ...]) -> list[tuple[str, Slot]]:
-    """Each slot, after the start of its name."""
+    """Each slot, with the prefix that its arrays have before their tensor's name."""
     return [(state_name(name, ""), slot) for name, slot in from_key(rule).slots(shape).items()]
 
 
@@ -131,7 +132,8 @@ class Step(msgspec.Struct, tag="step", omit_defaults=True):
                 for prefix, slot in _slots(group.rule, parameter.shape):
                     array = state.get(prefix + name)
                     if array is None or array.shape != slot.shape:
-                        array = state[prefix + name] = arrays.backend.new_state(slot, parameter)
+                        array = arrays.backend.new_state(slot, parameter)
+                        state[prefix + name] = array
                     slots.append(array)
                 limit = _LIMITS[session.tensors[name].code]
                 update = Update(
