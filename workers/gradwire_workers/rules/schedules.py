@@ -75,8 +75,9 @@ class Piecewise(Schedule):
 
         product of factors[i] over all boundaries[i] ≤ k
 
-    One factor serves for every boundary, as in torch's MultiStepLR; optax's piecewise_constant_schedule has
-    one each. Keras's PiecewiseConstantDecay switches a step later: add 1 to its boundaries.
+    Give one factor for all boundaries, as in torch's MultiStepLR, or one for each, as in optax's
+    piecewise_constant_schedule. Keras's PiecewiseConstantDecay switches a step later, so add 1 to its
+    boundaries.
     """
 
     names = ("piecewise",)
@@ -104,7 +105,8 @@ class Polynomial(Schedule):
         end + (1 − end) · (1 − (k − delay) / steps) ^ power
 
     These are torch's PolynomialLR, optax's linear_schedule and polynomial_schedule, and Keras's
-    PolynomialDecay. As there, `cycle` stretches `steps` to its next multiple instead of holding.
+    PolynomialDecay. With Keras's `cycle` it does not hold: once k passes `steps`, the formula uses the next
+    multiple of `steps`.
     """
 
     names = ("linear", "polynomial")
@@ -166,8 +168,9 @@ class Restarts(Schedule):
 
         end + (1 − end) · peak_decay ^ i · (1 + cos(π · share)) / 2
 
-    Period i, from 0, lasts steps · growth ^ i, and `share` of it has passed. These are torch's
-    CosineAnnealingWarmRestarts and Keras's CosineDecayRestarts, where `growth` defaults to 2.
+    Periods are counted from i = 0, and period i lasts steps · growth ^ i. `share` is the part of the present
+    period that has passed. These are torch's CosineAnnealingWarmRestarts and Keras's CosineDecayRestarts.
+    Keras's default for `growth` is 2.
     """
 
     names = ("restarts",)
@@ -197,10 +200,12 @@ class OneCycle(Schedule):
 
         1 / div_factor  →  1  →  1 / (div_factor · final_div_factor)
 
-    The rise takes `pct_start` of `steps`. With `three_phase` the factor first falls back to where it began,
-    by `pct_final` of `steps`, or else in as long as it rose. Momentum, or β1, moves the other way between
-    `max_momentum` and `base_momentum`. This is torch's OneCycleLR, except that it holds after the end. For
-    optax's one-cycle schedules, which reach each point a step later, set `late` and clear `cycle_momentum`.
+    The rise takes `pct_start` of `steps`. With `three_phase`, the factor returns to its first value before it
+    falls to its last. That return ends at `pct_final` of `steps`, and by default takes as long as the rise.
+    Momentum, or β1, moves the other way, between `max_momentum` and `base_momentum`.
+
+    This is torch's OneCycleLR, except that it holds after the end. optax's one-cycle schedules reach each
+    point a step later: for those, set `late` to true and `cycle_momentum` to false.
     """
 
     names = ("one_cycle",)

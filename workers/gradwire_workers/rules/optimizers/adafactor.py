@@ -26,8 +26,10 @@ class Adafactor(Cautious):
 
     optax takes η as it is (`relative_step` false) and decays by λ instead of ηλ (`decay_with_lr` false). It
     factors the two largest axes instead of the last two, and only if both reach `min_dim_size_to_factor`.
-    Its other options are `factored`, `scale_parameter` for the max(ε2, rms(θ)), a `d` of null, and
-    `step_momentum`, which averages the steps.
+
+    Four more options come from optax. `factored` false keeps the whole average of g² for matrices too.
+    `scale_parameter` false leaves out the factor max(ε2, rms(θ)). A `d` of null leaves out the last division.
+    `step_momentum` averages the steps.
     """
 
     names = (

@@ -23,9 +23,9 @@ class Adam(Moments, Accumulating):
         θ = θ − η·(m / c1) / (√(v / c2 + eps_root) + ε)
 
     Keras and torch's SparseAdam add ε before correcting v, which makes it ε / √c2 (`eps_mode` hat).
-    `nesterov` is optax's Nadam. `amsgrad` puts the largest v so far in place of v; `amsgrad_correction` says
-    whether c2 is applied after taking that maximum (torch, Keras) or before (optax), or c1 and c2 are both
-    left out (Ruder).
+    `nesterov` is optax's Nadam. `amsgrad` uses the largest v so far in place of v. torch and Keras divide
+    by c2 after taking that maximum (`amsgrad_correction` after), optax divides before it (before), and Ruder
+    leaves out both c1 and c2 (none).
 
     FedAdam in Reddi et al. 2021 has no `bias_correction` and starts v at ε² (`initial_accumulator_value`
     null). Flower corrects as Keras does, but one step ahead (`step_offset`).

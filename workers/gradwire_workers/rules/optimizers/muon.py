@@ -22,10 +22,12 @@ class Muon(Cautious):
         X = a·X + (b·XXᵀ + c·(XXᵀ)²)·X                     ns_steps times, with ns_coefficients a, b, c
         θ = θ − η·scale·X
 
-    By `adjust_lr_fn`, scale is √max(1, rows / columns) (original), √max(1, columns / rows) (transposed),
-    √(rows / columns) (spectral_unclamped), rms·√max(rows, columns) (match_rms_adamw) or 1 (none). optax and
-    Keras divide by ‖X‖ + ε (`eps_mode` added). optax applies Adam's `bias_correction`; Keras sums g into m at
-    full weight (`averaged` false).
+    `adjust_lr_fn` chooses the scale: `original` is √max(1, rows / columns), `transposed` is
+    √max(1, columns / rows), `spectral_unclamped` is √(rows / columns), `match_rms_adamw` is
+    rms·√max(rows, columns), and `none` is 1.
+
+    optax and Keras divide by ‖X‖ + ε (`eps_mode` added). optax applies Adam's `bias_correction`. Keras adds
+    all of g to m, without the factor 1 − momentum (`averaged` false).
 
     torch iterates in bfloat16 and this rule in the parameter's precision, so they agree to a few percent.
     The last bits depend on the backend. Give the tensors that are not matrices to another rule with a group.

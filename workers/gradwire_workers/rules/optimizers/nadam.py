@@ -13,8 +13,8 @@ class Nadam(Moments):
         n = μ(t + 1)·m / (1 − P·μ(t + 1)) + (1 − μ(t))·g / (1 − P)
         θ = θ − η·n / (√(v / c2) + ε)
 
-    That is `momentum_mode` scheduled, in torch and in Keras, whose `momentum_decay` is 1. optax has μ = β1
-    (constant). Ruder has n = (β1·m + (1 − β1)·g) / c1 (simple).
+    torch and Keras use this formula (`momentum_mode` scheduled), and Keras's `momentum_decay` is 1. optax
+    keeps μ at β1 (constant). Ruder has n = (β1·m + (1 − β1)·g) / c1 (simple).
     """
 
     names = (

@@ -28,9 +28,10 @@ class Prodigy(Cautious):
         d′ = max(d, d_coef·r / Σ |s|)       at most growth_rate·d, once d has left d0
         θ = θ − d·η·(m / (√v + d′·ε) + λ·θ)
 
-    Leave η at 1. The sums run over all the tensors that a step gives to Prodigy, whatever their group, and
-    so those share one d. It starts at `d0`, and is the second number of `estimate`. A `beta3` of null is √β2.
-    `use_bias_correction` multiplies η by Adam's √c2 / c1. `safeguard_warmup` leaves η out of s.
+    Leave η at 1. The sums run over all the tensors that a step gives to Prodigy, whatever their group, so
+    those tensors share one d, which starts at `d0`. A checkpoint holds d as the second number of the state
+    `estimate`. A `beta3` of null is √β2. `use_bias_correction` multiplies η by Adam's √c2 / c1.
+    `safeguard_warmup` leaves η out of s.
     """
 
     names = (

@@ -62,8 +62,9 @@ class ScheduleFreeSGD(ScheduleFree):
         x = (1 − c)·x + c·z                 c = w / (the sum of w so far)
         θ = (1 − momentum)·z + momentum·x   w = t^r·(the largest η so far)^weight_lr_power
 
-    Train with θ, and evaluate x, which `averaged=true` reads. η rises linearly over `warmup_steps`; in optax
-    the step of z lags that by one update (`late_warmup`). A tensor's average counts only its own updates.
+    Train with θ, and evaluate x, which `averaged=true` reads. η rises linearly over `warmup_steps`. In optax,
+    the rate that moves z rises one update later (`late_warmup`). A tensor's average counts only its own
+    updates.
     """
 
     names = (

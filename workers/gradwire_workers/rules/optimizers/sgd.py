@@ -14,9 +14,9 @@ class SGD(HeavyBall):
         b = momentum·b + (1 − dampening)·g
         θ = θ − η·b                         with nesterov: θ − η·(g + momentum·b)
 
-    The first b is g, undamped. Keras and Ruder keep η inside the buffer (`lr_in_buffer`), which differs once
-    the rate changes. Under `ruder` with `nesterov`, the parameters are his look-ahead point, where the next
-    gradient is taken.
+    The first b is g, undamped. Keras and Ruder keep η inside the buffer (`lr_in_buffer`), which gives other
+    steps once the rate changes. With the preset `ruder` and `nesterov`, θ is the look-ahead point at which
+    Ruder takes the next gradient.
     """
 
     names = (

@@ -20,10 +20,10 @@ class SOAP(Cautious):
         θ = (1 − ηλ)·(θ − η·(√c2 / c1)·Q0·(m / (√v + ε))·Q1ᵀ)
         G0 = β·G0 + (1 − β)·g·gᵀ            G1 likewise, from gᵀ·g; β is shampoo_beta, or β2 if that is null
 
-    Each axis up to `max_precond_dim` long has a G and a Q, which are square; a vector has them only with
-    `precondition_1d`. A tensor's first update only sets each G, and Q to its eigenvectors. After that, one
-    power iteration renews Q every `precondition_frequency` updates. `normalize_grads` scales each direction
-    to an rms of 1. The authors' `merge_dims` is not offered.
+    Each axis no longer than `max_precond_dim` has two square matrices, G and Q. A vector has them only with
+    `precondition_1d`. A tensor's first update does not move it: it computes each G, and sets Q to that G's
+    eigenvectors. After that, one power iteration renews Q every `precondition_frequency` updates.
+    `normalize_grads` scales each direction to an rms of 1. The authors' `merge_dims` is not offered.
 
     The last bits depend on the backend, so each step logs the whole state. Where the first G has several
     zero eigenvalues, as for a matrix that is far from square, their eigenvectors are arbitrary, and two
