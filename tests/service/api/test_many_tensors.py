@@ -6,6 +6,8 @@ import torch
 from ml_dtypes import bfloat16
 
 import gradwire
+from gradwire import codec
+from gradwire.dtypes import BY_CODE
 
 SHAPES = [(3, 5), (), (0, 2), (37,), (9000,), (2, 1, 4), (1,), (130,), (7,), (4, 4), (8193,), (2,)]
 ADAM = {"name": "adam", "lr": 0.1}
@@ -82,6 +84,16 @@ def test_they_may_be_subclasses_of_arrays(client, name, subclass):
     tensors = {f"t{i}": subclass(np.arange(6.0).reshape(2, 3) + i).T for i in range(9)}
     session = client.create(name, optimizer={"name": "sgd", "lr": 2}, parameters=tensors)
     assert bits(session.step(tensors)) == bits({key: 0 - np.asarray(t) for key, t in tensors.items()})
+
+
+@pytest.mark.parametrize("dtype", [*BY_CODE.values(), np.dtype(">f4")], ids=str)
+@pytest.mark.parametrize("shapes", [[(3, 2), (0, 2), (4,)] * 3, [(0,)] * 8], ids=["mixed", "empty"])
+def test_they_are_encoded_as_if_one_by_one(dtype, shapes):
+    tensors = {f"t{i}": np.arange(np.prod(s)).astype(dtype).reshape(s).T for i, s in enumerate(shapes)}
+    pieces = codec.encode({}, tensors)
+    little_endian = {key: t.astype("<f4") if dtype.byteorder == ">" else t for key, t in tensors.items()}
+    assert len(pieces) == 2
+    assert b"".join(pieces) == codec.pack({}, little_endian).tobytes()
 
 
 def test_a_refusal_names_the_tensor_and_changes_nothing(client, name):
