@@ -83,6 +83,7 @@ def test_noise_cannot_be_lowered_past_the_budget(federate):
 def test_a_round_whose_clock_runs_does_not_close_past_a_lowered_budget():
     machine = Machine({"w": [0]}, federation=SECRET | {"privacy": BUDGET})
     machine.write("open")
+    assert verbs.due(machine.session, math.inf).verb == "close"
     machine.write("configure", {"federation": {"privacy": {"max_epsilon": 0.01}}})
     assert verbs.due(machine.session, math.inf) is None
 

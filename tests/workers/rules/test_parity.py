@@ -61,6 +61,15 @@ def ours(row, parameters, gradients):
         yield tensors
 
 
+def trained_by_torch(row, parameters, gradients):
+    theirs = [torch.tensor(values, requires_grad=True) for values in parameters]
+    optimizer = torch_optimizer_for(row, theirs)
+    for given, factor in zip(gradients, FACTORS, strict=True):
+        optimizer.param_groups[0]["lr"] = optimizer.defaults["lr"] * factor
+        torch_step(row, optimizer, given)
+    return theirs, optimizer
+
+
 def in_source(row, parameters, gradients):
     source = {
         "torch": in_torch,
@@ -110,11 +119,7 @@ def test_a_cautious_step_is_the_sources_step_masked_and_rescaled(row):
 @pytest.mark.parametrize("row", [r for r in TABLE if r.preset == "authors" and "free" in r.name], ids=str)
 def test_schedule_free_rules_evaluate_their_authors_weights(row):
     parameters, gradients = problem(row)
-    theirs = [torch.tensor(values, requires_grad=True) for values in parameters]
-    optimizer = torch_optimizer_for(row, theirs)
-    for given, factor in zip(gradients, FACTORS, strict=True):
-        optimizer.param_groups[0]["lr"] = optimizer.defaults["lr"] * factor
-        torch_step(row, optimizer, given)
+    theirs, optimizer = trained_by_torch(row, parameters, gradients)
     optimizer.eval()
     *_, tensors = ours(row, parameters, gradients)
     for tensor, their in zip(tensors, theirs, strict=True):
@@ -126,11 +131,7 @@ def test_schedule_free_rules_evaluate_their_authors_weights(row):
 @pytest.mark.parametrize("row", [row for row in TABLE if row.preset == "torch"], ids=str)
 def test_state_has_torchs_names_shapes_and_values(row):
     parameters, gradients = problem(row)
-    theirs = [torch.tensor(values, requires_grad=True) for values in parameters]
-    optimizer = torch_optimizer_for(row, theirs)
-    for given, factor in zip(gradients, FACTORS, strict=True):
-        optimizer.param_groups[0]["lr"] = optimizer.defaults["lr"] * factor
-        torch_step(row, optimizer, given)
+    theirs, optimizer = trained_by_torch(row, parameters, gradients)
     *_, tensors = ours(row, parameters, gradients)
     for index, (tensor, their) in enumerate(zip(tensors, theirs, strict=True)):
         expected = {name: value for name, value in optimizer.state[their].items() if name != "step"}

@@ -110,5 +110,6 @@ def test_extreme_settings_are_refused_or_give_a_verdict(row, step, lr, data):
 @pytest.mark.parametrize("name", sorted({row.name for row in TABLE} - {"rprop"}))
 def test_a_rate_of_zero_moves_nothing(name):
     tensor = Tensor(BACKEND, resolve({"name": name, "lr": 0}), [[1.0, -2.0]])
-    assert tensor.step([[0.5, 0]])
+    for _ in range(2):  # The first update of ADOPT or SOAP moves nothing at any rate.
+        assert tensor.step([[0.5, 0]])
     assert tensor.values.tolist() == [[1, -2]]
