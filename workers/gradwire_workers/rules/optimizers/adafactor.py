@@ -26,8 +26,10 @@ class Adafactor(Cautious):
 
     optax takes η as it is (`relative_step` false) and decays by λ instead of ηλ (`decay_with_lr` false). It
     factors the two largest axes instead of the last two, and only if both reach `min_dim_size_to_factor`.
-    Its other options are `factored`, `scale_parameter` for the max(ε2, rms(θ)), a `d` of null, and
-    `step_momentum`, which averages the steps.
+
+    Four more options come from optax. `factored` false keeps the whole average of g² for matrices too.
+    `scale_parameter` false leaves out the factor max(ε2, rms(θ)). A `d` of null leaves out the last division.
+    `step_momentum` averages the steps.
     """
 
     names = (
@@ -91,8 +93,9 @@ class Adafactor(Cautious):
     def stages(self, h: Any, xp: Any, p: Value, /, *state: Value) -> Stages:
         limits = np.finfo(p.dtype)
         eps1 = float(limits.eps) if self.eps[0] is None else self.eps[0]
-        added, floor = (eps1, 0.0) if self.eps_mode == "added" else (0.0, eps1)
-        floor = max(floor, float(limits.tiny))  # backends differ below that
+        added = eps1 if self.eps_mode == "added" else 0.0
+        floor = eps1 if self.eps_mode == "floor" else 0.0
+        floor = max(floor, float(limits.tiny))  # Backends differ on subnormal numbers.
         (p_norm,) = yield Norms(p)
         u = xp.empty_like(p)
         work = xp.empty_like(p)
@@ -121,7 +124,7 @@ class Adafactor(Cautious):
         if self.scale_parameter:
             length *= max(self.eps[1], p_rms * abs(h.shrink) if self.scale_after_decay else p_rms)
         if self.step_momentum:
-            yield Move(_glide, u, state[-1], length=length)
+            yield Move(_descend_with_momentum, u, state[-1], length=length)
         else:
             yield Move(descend, u, length=length)
 
@@ -142,6 +145,6 @@ def _divide(h: Any, g: Value, denominator: Value) -> tuple[Value, ...]:
     return g / np.maximum(denominator, h.floor), denominator
 
 
-def _glide(h: Any, p: Value, g: Value, u: Value, m: Value) -> tuple[Value, ...]:
+def _descend_with_momentum(h: Any, p: Value, g: Value, u: Value, m: Value) -> tuple[Value, ...]:
     m = h.momentum * m + (1 - h.momentum) * h.length * u
     return p - m, u, m
