@@ -64,7 +64,7 @@ def serve(**given: Any) -> None:
     flags.run(server.serve(*_settings(**given)))
 
 
-def settings_from_environment() -> tuple["Config", "Options"]:
+def settings_from_environment() -> tuple[Config, Options]:
     """What `serve` would use if it were given no flags."""
     command = typer.Typer(add_completion=False)
     command.command()(_settings)

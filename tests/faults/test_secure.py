@@ -24,7 +24,7 @@ class Persistent(OverHttp):
         def attempt():
             try:
                 return request(*arguments, **options)
-            except (httpx.TransportError, gradwire.Unavailable):
+            except httpx.TransportError, gradwire.Unavailable:
                 return None
 
         return eventually(attempt)

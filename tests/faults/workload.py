@@ -120,7 +120,7 @@ class Workload:
             status = response.status
             reply = response.read()
             pool[port] = connection
-        except (OSError, http.client.HTTPException):
+        except OSError, http.client.HTTPException:
             connection.close()
             status = 0
             reply = b""

@@ -99,6 +99,6 @@ def _by_the_standard_library(text):
             for name, value in ({} if given in (None, []) else given).items():
                 special |= isinstance(value, dict)
                 tensors[f"@{field}/{name}"] = array(value["data"] if isinstance(value, dict) else value)
-    except (ValueError, AttributeError, KeyError, OverflowError, RecursionError):
+    except ValueError, AttributeError, KeyError, OverflowError, RecursionError:
         return None
     return fields, tensors, special

@@ -33,7 +33,7 @@ def worker(
         flags.run(_work(Options(redis_url, durability.value, replicas, device, memory, blobs=blobs)))
 
 
-async def _check(options: "Options") -> None:
+async def _check(options: Options) -> None:
     from gradwire_workers.fleet import Fleet, host
 
     async with Fleet.open(options) as fleet:
@@ -41,7 +41,7 @@ async def _check(options: "Options") -> None:
             raise Unavailable(f"no worker on {host()} has a heartbeat")
 
 
-async def _work(options: "Options") -> None:
+async def _work(options: Options) -> None:
     from gradwire_workers.fleet import Fleet
 
     async with Fleet.open(options) as fleet:

@@ -100,7 +100,7 @@ class Fleet:
 
     @classmethod
     @asynccontextmanager
-    async def open(cls, options: Options) -> AsyncIterator["Fleet"]:
+    async def open(cls, options: Options) -> AsyncIterator[Fleet]:
         async with AsyncExitStack() as stack:
             link = await connect(options.redis_url, options.durability, options.replicas)
             stack.push_async_callback(link.close)
@@ -270,7 +270,7 @@ class Fleet:
             with suppress(NotFound, Damaged):
                 await self.submit(Command("wake", session, fields={"at": at}))
             await index.remove_deadline(self.link, session, at)
-        except (NoRoom, MissingPlugin):
+        except NoRoom, MissingPlugin:
             await asyncio.sleep(_CLEAN_UP_S)  # The deadline stays, so this is tried again.
         finally:
             self._awaited_deadlines.discard((session, at))

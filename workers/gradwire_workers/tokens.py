@@ -67,7 +67,7 @@ async def verify(fleet: Fleet, token: str) -> Participant:
     try:
         encoded = token.removeprefix(PREFIX).partition(".")[0]
         session = names.check(base64.urlsafe_b64decode(encoded + "==").decode())
-    except (ValueError, Invalid):
+    except ValueError, Invalid:
         raise Unauthorized("the token is damaged; copy it whole") from None
     found = await store.find(fleet.link, session, _digest(token))
     if found is None:

@@ -21,7 +21,7 @@ class Body:
     parts: Parts
     size: int
 
-    def reported(self, progress: Progress | None) -> "Body":
+    def reported(self, progress: Progress | None) -> Body:
         """The same bytes, with `progress` told of each slice that has been sent."""
         return Body(_Reported(self, progress), self.size) if progress else self
 

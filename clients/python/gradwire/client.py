@@ -37,7 +37,7 @@ class Session(SessionCalls):
         super().__init__(io.server, name)
         self._io = io
 
-    def fork(self, name: str, **settings: Any) -> "Session":
+    def fork(self, name: str, **settings: Any) -> Session:
         """A new session from this one, with any `settings` changed. It takes `if_exists` and `key` too."""
         return self._io.run(self._fork(name, **settings))
 
@@ -123,7 +123,7 @@ class AsyncSession(SessionCalls):
         super().__init__(io.server, name)
         self._io = io
 
-    async def fork(self, name: str, **settings: Any) -> "AsyncSession":
+    async def fork(self, name: str, **settings: Any) -> AsyncSession:
         """A new session from this one, with any `settings` changed. It takes `if_exists` and `key` too."""
         return await self._io.run(self._fork(name, **settings))
 

@@ -10,7 +10,7 @@ class Error(Exception):
 
     status: ClassVar[int] = 500
     code: ClassVar[str] = "internal"
-    _by_code: ClassVar[dict[str, type["Error"]]] = {}
+    _by_code: ClassVar[dict[str, type[Error]]] = {}
 
     def __init__(self, detail: str, **extra: Any) -> None:
         super().__init__(detail)
@@ -32,7 +32,7 @@ class Error(Exception):
         }
 
     @staticmethod
-    def from_problem(problem: Mapping[str, Any]) -> "Error":
+    def from_problem(problem: Mapping[str, Any]) -> Error:
         extra = {k: v for k, v in problem.items() if k not in ("type", "title", "status", "code", "detail")}
         return Error._by_code.get(problem["code"], Error)(problem["detail"], **extra)
 

@@ -18,11 +18,11 @@ class Parameters(dict[str, Tensor]):
     rows: dict[str, Tensor]
 
     @classmethod
-    def from_body(cls, body: Tensor) -> "Parameters":
+    def from_body(cls, body: Tensor) -> Parameters:
         return cls.of(*_lazy.codec.decode(body))
 
     @classmethod
-    def of(cls, fields: dict[str, Any], tensors: dict[str, Tensor]) -> "Parameters":
+    def of(cls, fields: dict[str, Any], tensors: dict[str, Tensor]) -> Parameters:
         grouped = _lazy.codec.by_field(tensors, "parameters")
         parameters = cls(grouped.get("parameters", {}))
         for second, first in fields.get("tied", {}).items():

@@ -30,7 +30,7 @@ class HttpRequest(Request):
         self.token: str | None = None
 
     @staticmethod
-    def of(scope: Scope) -> "HttpRequest":
+    def of(scope: Scope) -> HttpRequest:
         """For code that FastAPI calls, which passes only the scope along."""
         request: HttpRequest = scope[REQUEST_KEY]
         return request

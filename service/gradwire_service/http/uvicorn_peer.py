@@ -34,10 +34,10 @@ class Connections:
         self.memory = memory
         self.open: dict[UvicornPeer, None] = {}  # oldest first
 
-    def protocol(self, **arguments: Any) -> "UvicornPeer":
+    def protocol(self, **arguments: Any) -> UvicornPeer:
         return UvicornPeer(self, **arguments)
 
-    def add(self, connection: "UvicornPeer") -> None:
+    def add(self, connection: UvicornPeer) -> None:
         if len(self.open) >= self.limits.connections:
             idle = next((other for other in self.open if other.is_idle), None)
             if idle is None:
@@ -80,7 +80,7 @@ class _Joining:
 class _Filling(asyncio.BufferedProtocol):
     """Stands in for a connection while the rest of a body is read into place, which spares three copies."""
 
-    def __init__(self, connection: "UvicornPeer", body: memoryview, filled: int, report: Progress) -> None:
+    def __init__(self, connection: UvicornPeer, body: memoryview, filled: int, report: Progress) -> None:
         self._connection = connection
         self._body = body
         self.filled = filled

@@ -124,7 +124,7 @@ def _numbers(where: str, text: bytes, rank: int, offset: int) -> bytes:
     try:
         flat = tuple(items)
         return struct.pack(f"{len(flat)}d", *flat)
-    except (TypeError, struct.error):
+    except TypeError, struct.error:
         raise _ragged(where) from None
 
 

@@ -9,7 +9,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import gradwire
-import gradwire_workers.commands.federated.modes  # The settings take their modes from it.
 from gradwire_workers.session.policy import Policy
 from gradwire_workers.session.settings import Settings
 

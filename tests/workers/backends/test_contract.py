@@ -166,7 +166,7 @@ def test_upload_takes_any_source(backend):
 def test_transfers_larger_than_any_buffer(backend):
     sources = [np.arange(size, dtype=np.int32) for size in (3, 13_000_001, *range(200))]
     uploaded = backend.upload(sources, [np.dtype(np.int32)] * len(sources))
-    assert all(map(np.array_equal, fetch(backend, uploaded), sources))
+    assert all(map(np.array_equal, fetch(backend, uploaded), sources, strict=True))
 
 
 def test_a_read_only_gradient_is_not_copied_on_the_cpu(backend):

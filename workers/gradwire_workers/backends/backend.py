@@ -138,7 +138,7 @@ class Backend(ABC):
     def _run_staged(self, updates: Sequence[Update]) -> list[bool]:
         with self.device(), np.errstate(all="ignore"):
             rows = [None if update.rows is None else self.xp.asarray(update.rows) for update in updates]
-            dense = list(map(_gather, updates, rows))
+            dense = list(map(_gather, updates, rows, strict=True))
             finite = lockstep.run(self, dense)
             averages = {}
             for i, (update, part, indices) in enumerate(zip(updates, dense, rows, strict=True)):

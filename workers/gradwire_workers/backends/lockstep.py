@@ -85,7 +85,7 @@ def _stacked(device: Device, updates: Sequence[Update], stages: dict[int, Stacke
     for members in alike.values():
         first = stages[members[0]]
         height = max(1, device.stack_elements // first.array.size)
-        for together in batched(members, height):
+        for together in batched(members, height, strict=False):
             arrays = [stages[i].array for i in together]
             stack = device.xp.stack(arrays) if len(arrays) > 1 else arrays[0][None]
             answers |= zip(together, first.function(stack, *first.settings), strict=True)

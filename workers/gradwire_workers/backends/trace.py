@@ -47,10 +47,10 @@ class Symbol(NDArrayOperatorsMixin):
         self.name = name
         self.lines = lines
 
-    def _record(self, operation: str, *operands: str) -> "Symbol":
+    def _record(self, operation: str, *operands: str) -> Symbol:
         return Symbol(self.lines.setdefault((operation, operands), f"t{len(self.lines)}"), self.lines)
 
-    def _symbol(self, value: Any) -> "Symbol":
+    def _symbol(self, value: Any) -> Symbol:
         return value if isinstance(value, Symbol) else self._record("constant", repr(float(value)))
 
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:

@@ -24,7 +24,7 @@ class Total(NamedTuple):
 
 
 Task = Launch | Total | Norms | AxisSums | Stacked | Across
-Work = Generator[Task, Any, None]
+Work = Generator[Task, Any]
 
 
 def work_of(update: Update, xp: Any) -> Work:

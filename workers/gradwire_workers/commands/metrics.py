@@ -35,7 +35,7 @@ def _number(value: Any) -> float | None:
         return math.nan
     try:
         return None if isinstance(value, bool) else float(value)
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         return None
 
 

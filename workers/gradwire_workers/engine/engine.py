@@ -85,7 +85,7 @@ class Engine:
                     # The write may have applied, so its retry must not reach a new session of the same name.
                     if not verbs.VERBS[command.verb].creates:
                         call.command = msgspec.structs.replace(command, session_id=doubt.session_id)
-                except (HeadMoved, SharedLaunchFailed):
+                except HeadMoved, SharedLaunchFailed:
                     pass
                 self._cache.drop(name)
             raise Unavailable(f"other workers keep writing to session {quoted(name)}")
@@ -165,7 +165,7 @@ class Engine:
             resident = await loader.load(self._blobs, self._compute, self._cache, name, with_arrays)
             if resident and not with_arrays and opening.may_write(resident.session, command):
                 resident = await loader.load(self._blobs, self._compute, self._cache, name, True)
-        except (Damaged, MissingPlugin):
+        except Damaged, MissingPlugin:
             if command.if_exists != "replace":
                 raise
             return await loader.damaged_placeholder(self._link, self._compute, name)
@@ -231,7 +231,7 @@ class Engine:
         if verbs.VERBS[command.verb].needs_arrays and verbs.due(resident.session, time.time()):
             try:
                 await self._run_due_writes(name, resident)
-            except (HeadMoved, SharedLaunchFailed, Error, MemoryError):
+            except HeadMoved, SharedLaunchFailed, Error, MemoryError:
                 resident.dirty = True  # This write stands. The next command reloads, and makes the rest.
             verbs.catch_up(command, reply, resident.session)
         return reply

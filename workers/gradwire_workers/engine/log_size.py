@@ -35,7 +35,7 @@ class LogSize:
             self.in_redis += size
         return cost
 
-    def subtract(self, trimmed: "LogSize") -> None:
+    def subtract(self, trimmed: LogSize) -> None:
         self.cost -= trimmed.cost
         self.size -= trimmed.size
         self.in_redis -= trimmed.in_redis

@@ -155,7 +155,7 @@ class Writer:
             if write.fields.get("deadline"):
                 await index.add_deadline(link, name, write.fields["deadline"])
             freed = await journal.commit(link, name, write)
-        except (NoRoom, journal.Withdrawn, journal.Unstaged, journal.HeadMoved):
+        except NoRoom, journal.Withdrawn, journal.Unstaged, journal.HeadMoved:
             # Only a verdict proves that this commit is not still on its way. Otherwise the patrol cleans up.
             if is_new and (await journal.identify(link, name))[0] != session.id:
                 await index.remove(link, name, session.id)

@@ -34,7 +34,7 @@ class Charge(NamedTuple):
         return noise if self.rate == 1 else f"{noise}@{self.rate!r}"
 
     @classmethod
-    def of_key(cls, key: str) -> "Charge":
+    def of_key(cls, key: str) -> Charge:
         return cls(*map(float, key.split("@")))
 
 

@@ -20,19 +20,19 @@ class Trial:
     progress: Progress
 
     @classmethod
-    def start(cls, rule: Rule, dtype: type) -> "Trial":
+    def start(cls, rule: Rule, dtype: type) -> Trial:
         random = np.random.default_rng(0)
         shapes = [shape for shape in _SHAPES if _takes(rule, shape)] or _SHAPES
         return cls([[np.asarray(random.normal(size=shape), dtype)] for shape in shapes], Progress())
 
-    def after(self, steps: int, rule: Rule, backend: Backend, *, gradient_scale: float = 1.0) -> "Trial":
+    def after(self, steps: int, rule: Rule, backend: Backend, *, gradient_scale: float = 1.0) -> Trial:
         """The trial so many steps later. This one stays as it is."""
         trial = self
         for _ in range(steps):
             trial = trial._stepped(rule, backend, gradient_scale)
         return trial
 
-    def _stepped(self, rule: Rule, backend: Backend, gradient_scale: float) -> "Trial":
+    def _stepped(self, rule: Rule, backend: Backend, gradient_scale: float) -> Trial:
         step = self.progress.steps + 1
         scalars, progress = rule.plan(self.progress, step, rule.lr)
         random = np.random.default_rng(step)

@@ -24,10 +24,10 @@ class Address:
     sentinel_options: dict[str, Any] = field(default_factory=dict, repr=False)
 
     @classmethod
-    def parse(cls, url: str) -> "Address":
+    def parse(cls, url: str) -> Address:
         try:
             return cls._parse(url.strip())
-        except (ValueError, KeyError):
+        except ValueError, KeyError:
             # The parser's own message may quote the password.
             raise Invalid(
                 "the Redis URL looks like redis://:PASSWORD@HOST:PORT, rediss://..., unix:///PATH or "
@@ -36,7 +36,7 @@ class Address:
             ) from None
 
     @classmethod
-    def _parse(cls, url: str) -> "Address":
+    def _parse(cls, url: str) -> Address:
         if url.startswith("unix://"):
             options: dict[str, Any] = _known(parse_url(url))
             return cls(f"unix://{options['path']}", [("", 0)], options)
@@ -67,6 +67,6 @@ def _known(options: Mapping[str, Any]) -> dict[str, Any]:
     rest = dict(options)
     try:
         rest.pop("connection_class", Connection)(**rest)
-    except (TypeError, RedisError):
+    except TypeError, RedisError:
         raise ValueError from None
     return dict(options)

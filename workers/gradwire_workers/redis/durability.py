@@ -101,7 +101,7 @@ async def _check(node: Node, link: Link, durability: Durability) -> int:
         for name, wanted in _FOR_DISK.items():
             try:
                 found = (await node.ask("CONFIG", "GET", name))[1].decode()
-            except (ResponseError, IndexError):
+            except ResponseError, IndexError:
                 raise Invalid(
                     f"{where} does not allow CONFIG GET, so `{name} {wanted}` cannot be confirmed; allow it, "
                     "or choose --durability replica or memory"

@@ -17,7 +17,7 @@ class Script:
     Every script must be safe to run twice, since a call whose reply is lost is sent again.
     """
 
-    all: ClassVar[list["Script"]] = []
+    all: ClassVar[list[Script]] = []
 
     def __init__(self, body: str, *, when_full: bool = False) -> None:
         lines = ["#!lua flags=allow-oom"] if when_full else []

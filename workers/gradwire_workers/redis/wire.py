@@ -33,7 +33,7 @@ class Wire(asyncio.Protocol):
         self._transport.set_protocol(self)
 
     @classmethod
-    async def open(cls, connection: AbstractConnection) -> "Wire":
+    async def open(cls, connection: AbstractConnection) -> Wire:
         try:
             await connection.connect()  # type: ignore[no-untyped-call]
         except BaseException:

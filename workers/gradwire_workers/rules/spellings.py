@@ -129,7 +129,7 @@ def respelled(given: Mapping[str, Any], present: Mapping[str, Any], where: str) 
             spelt[ours.name, ours.place] = key
             try:
                 converted = ours.convert(value)
-            except (TypeError, ValueError):
+            except TypeError, ValueError:
                 raise Invalid(f"{where}.{key}: must be a number") from None
             if ours.place is None:
                 result[ours.name] = converted

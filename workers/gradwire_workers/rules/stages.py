@@ -80,7 +80,7 @@ class Across:
         self.row = row
 
 
-Stages = Generator[Begin | Fused | Sums | Move | Norms | AxisSums | Stacked | Across, Any, None]
+Stages = Generator[Begin | Fused | Sums | Move | Norms | AxisSums | Stacked | Across, Any]
 
 
 def descend(h: Any, p: Value, g: Value, direction: Value) -> tuple[Value, ...]:

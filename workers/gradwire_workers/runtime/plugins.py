@@ -103,7 +103,7 @@ def blamed(owner: object) -> Iterator[None]:
     """If `owner` is a plug-in, an exception becomes a refusal that names it."""
     try:
         yield
-    except (Error, MemoryError):
+    except Error, MemoryError:
         raise
     except Exception as error:
         stamp = getattr(owner, STAMP, None)

@@ -42,12 +42,12 @@ class Arrays:
     def __iter__(self) -> Iterator[str]:
         return (field for field, arrays in self._fields.items() if arrays)
 
-    def strip_for(self, session: Session, inputs: "Inputs") -> Strip | None:
+    def strip_for(self, session: Session, inputs: Inputs) -> Strip | None:
         """The session's strip, if the inputs are gradients in its layout."""
         table = inputs.strip_table
         return self._strip if table and self._strip and self._strip.fits(session, table) else None
 
-    def make_strip(self, session: Session, inputs: "Inputs") -> Strip | None:
+    def make_strip(self, session: Session, inputs: Inputs) -> Strip | None:
         """The strip for gradients that have passed every check, if they can have one."""
         table = inputs.strip_table
         if not table:
@@ -84,7 +84,7 @@ class Arrays:
         on_host = on_host or {}
         layout = codec.Layout.of({**flat, **on_host})
         if dtypes:
-            layout = layout._replace(dtypes=tuple(map(dtypes.get, layout.names, layout.dtypes)))
+            layout = layout._replace(dtypes=tuple(map(dtypes.get, layout.names, layout.dtypes, strict=True)))
         body, views = codec.allocate(fields, layout, as_model=True)
         for name, tensor in on_host.items():
             views[name][...] = tensor
@@ -107,7 +107,7 @@ class Inputs:
         self._joined_gradients: Array | None = None
 
     @classmethod
-    def allocate(cls, backend: Backend, layouts: Layouts) -> "Inputs":
+    def allocate(cls, backend: Backend, layouts: Layouts) -> Inputs:
         """Tensors for the caller to fill. They lie in one body, so that logging them copies nothing."""
         flat = {codec.tagged(f, name): slot for f, layout in layouts.items() for name, slot in layout.items()}
         dtypes = tuple(dtype for dtype, _ in flat.values())
@@ -118,7 +118,7 @@ class Inputs:
         return inputs
 
     @classmethod
-    def copied(cls, arrays: Arrays, fields: Iterable[str]) -> "Inputs":
+    def copied(cls, arrays: Arrays, fields: Iterable[str]) -> Inputs:
         """Copies of whole fields of a session's arrays, in one body."""
         body, views = arrays.export({}, {field: arrays[field] for field in fields})
         inputs = cls(arrays.backend, codec.by_field(views, "parameters"))

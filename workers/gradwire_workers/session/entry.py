@@ -33,7 +33,7 @@ class Entry(msgspec.Struct, omit_defaults=True):
     field: str = "parameters"
 
     @classmethod
-    def between(cls, old: Session, new: Session, effects: list[Effect], field: str = "parameters") -> "Entry":
+    def between(cls, old: Session, new: Session, effects: list[Effect], field: str = "parameters") -> Entry:
         entry = cls({}, {}, effects, field)
         for name, before, after in zip(_TYPES, astuple(old), astuple(new), strict=True):
             if after is before:

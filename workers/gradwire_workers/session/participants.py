@@ -58,7 +58,7 @@ class Participants(Mapping[str, Participant]):
             raise KeyError(key)
         return self._arrivals.items[place][1]
 
-    def __or__(self, more: Mapping[str, Participant]) -> "Participants":
+    def __or__(self, more: Mapping[str, Participant]) -> Participants:
         # An empty one may be the default that all sessions share. A refused write may have grown the lists.
         if not self or len(self._arrivals.items) != self._count or any(key in self for key in more):
             return Participants({**self, **more})
@@ -69,7 +69,7 @@ class Participants(Mapping[str, Participant]):
         grown._count = self._count + len(more)
         return grown
 
-    def added_to(self, earlier: "Participants") -> dict[str, Participant] | None:
+    def added_to(self, earlier: Participants) -> dict[str, Participant] | None:
         """What has come since `earlier`, or None if this is not simply a later state of it."""
         if self._arrivals is not earlier._arrivals or self._count < earlier._count:
             return None

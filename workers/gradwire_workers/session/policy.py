@@ -132,7 +132,7 @@ class Policy:
         for index, matcher in enumerate(self._matchers):
             matcher.require_use(names, f"groups.{index}.match")
 
-    def changed(self, changes: Changes, *, new_rule: bool = False) -> "Policy":
+    def changed(self, changes: Changes, *, new_rule: bool = False) -> Policy:
         """This policy under `changes`. `optimizer` and `federation` are merged, and the others replaced."""
         given = {
             name: getattr(changes, name) for name in changes.model_fields_set & set(Changes.model_fields)

@@ -148,7 +148,7 @@ class Session(msgspec.Struct, frozen=True):
     def is_round_open(self) -> bool:
         return bool(self.participants or self.round.opened)
 
-    def with_empty_round(self, number: int) -> "Session":
+    def with_empty_round(self, number: int) -> Session:
         """The session without anything that a client has sent to its open round."""
         return msgspec.structs.replace(
             self,

@@ -49,7 +49,7 @@ class Strip:
     def joined(self, stored: dict[str, Array], prefix: str = "") -> Array | None:
         """The array that holds `stored[prefix + name]` for each name, or None if one of those is missing."""
         known = self._joined.get(prefix)
-        if known and all(map(is_, map(stored.get, known.keys), known.views)):
+        if known and all(map(is_, map(stored.get, known.keys), known.views, strict=True)):
             return known.whole
         keys = [prefix + name for name in self.names]
         if not all(map(stored.__contains__, keys)):

@@ -66,7 +66,7 @@ async def describe(link: Link, name: str, session_id: str) -> dict[str, Any] | N
             described = msgspec.structs.asdict(msgspec.json.decode(summary, type=_Summary))
             counters = {"version": max(0, int(version)), "step": int(step), "updated": float(updated)}
             return {"name": name, **described, **counters}
-    except (Damaged, msgspec.DecodeError, TypeError, ValueError):
+    except Damaged, msgspec.DecodeError, TypeError, ValueError:
         # It stays in the list, so that its owner can find it and replace it.
         blank = msgspec.structs.asdict(_Summary(session_id))
         return {"name": name, **blank, "version": 0, "step": 0, "updated": 0.0, "damaged": True}

@@ -116,7 +116,7 @@ async def load(link: Link, name: str) -> Stored | None:
         position = int(head[b"position"])
         trimmed = int(head[b"trimmed"])
         deadline = float(head.get(b"deadline", 0))
-    except (KeyError, ValueError):
+    except KeyError, ValueError:
         raise damaged(name, "its head cannot be read") from None
     stored = [head.get(b"snapshot", b""), *log] if trimmed else log
     if len(log) != position - trimmed or stored[-1][:HEAD_LENGTH] != token.encode():

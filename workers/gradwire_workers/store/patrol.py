@@ -41,7 +41,7 @@ class Patrol:
                 await index.describe(self._link, name, session_id)
                 return []
             return _needed(name, head, time.time())
-        except (Damaged, KeyError, ValueError):
+        except Damaged, KeyError, ValueError:
             return []
 
 

@@ -47,7 +47,7 @@ class Record(msgspec.Struct, array_like=True):
         return head.encode() + xxhash.xxh3_64_digest(packed) + packed
 
     @staticmethod
-    def load(stored: bytes) -> "Record":
+    def load(stored: bytes) -> Record:
         packed = memoryview(stored)[HEAD_LENGTH + 8 :]
         if xxhash.xxh3_64_digest(packed) != stored[HEAD_LENGTH : HEAD_LENGTH + 8]:
             raise Unreadable("a log record fails its checksum")
@@ -69,7 +69,7 @@ class Segment(msgspec.Struct, frozen=True):
         return f"{self.id} {msgspec.json.encode(self).decode()}"
 
     @staticmethod
-    def of_member(member: bytes) -> "Segment":
+    def of_member(member: bytes) -> Segment:
         return msgspec.json.decode(member.partition(b" ")[2], type=Segment)
 
 

@@ -36,7 +36,7 @@ class SessionCalls(StepCalls, FederatedCalls, VersionCalls, CheckpointCalls):
         # Named by its id, so that a retry cannot delete a newer session of the same name.
         try:
             session_id = (yield from self._status())["id"]
-        except (Damaged, MissingPlugin):  # It cannot tell its id, and must still be able to go.
+        except Damaged, MissingPlugin:  # It cannot tell its id, and must still be able to go.
             session_id = None
         try:
             yield from self._call("DELETE", "", query={"id": session_id})

@@ -21,10 +21,12 @@ if TYPE_CHECKING:
 
 _log = logging.getLogger("gradwire")
 
+type Compression = _lazy.compression.Compression  # An alias is not evaluated, so this loads no NumPy.
+
 
 class LoopOptions(TypedDict, total=False):
     until_version: int | None
-    compression: "_lazy.compression.Compression | None"
+    compression: Compression | None
     timeout_s: float
     state_dir: FilePath | None
     secure: bool
@@ -33,14 +35,14 @@ class LoopOptions(TypedDict, total=False):
 class Participant:
     """What a client remembers from one round to the next."""
 
-    states: "States"  # It is made once the status has given the client's name.
+    states: States  # It is made once the status has given the client's name.
 
     def __init__(
         self,
         session: SessionCalls,
         client: str | int | None,
         until_version: int | None = None,
-        compression: "_lazy.compression.Compression | None" = None,
+        compression: Compression | None = None,
         timeout_s: float = math.inf,
         state_dir: FilePath | None = None,
         secure: bool = False,

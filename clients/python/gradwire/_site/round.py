@@ -71,7 +71,7 @@ class RoundCalls:
         return is_in
 
     def _submit_masked(
-        self, secure: "SecureRound", trained: dict[str, Tensor], weight: float | None
+        self, secure: SecureRound, trained: dict[str, Tensor], weight: float | None
     ) -> Plan[bool]:
         if secure.is_masked:
             return False
@@ -96,10 +96,10 @@ class RoundCalls:
                 tag=participant.states.stage(self.state),
                 **tensors,
             )
-        except (Stale, NotInCohort, AlreadyContributed, BudgetSpent):
+        except Stale, NotInCohort, AlreadyContributed, BudgetSpent:
             participant.own = None  # After a rewind, an elastic client starts from the session again.
             return False
-        except (Invalid, Conflict):
+        except Invalid, Conflict:
             now = yield from participant.session._json("GET", "", query={"until_version": 0})
             if now["revision"] == self._status["revision"]:
                 raise

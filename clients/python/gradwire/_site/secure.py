@@ -48,7 +48,7 @@ class SecureRound:
             reply = yield from self._session._json(
                 "POST", f"/secure/{message}", body({**address, **fields}, **tensors)
             )
-        except (Stale, NotInCohort, BudgetSpent):
+        except Stale, NotInCohort, BudgetSpent:
             return False
         self.turn = reply["turn"]
         return True
@@ -100,7 +100,7 @@ class SecureRound:
             return vectors.encode(shapes, deltas, 1.0, self._member.dealers, privacy["clip_norm"])
         try:
             weight = 1.0 if weight is None else float(weight)
-        except (TypeError, ValueError):
+        except TypeError, ValueError:
             raise Invalid(f"weight is a number, unlike {weight!r}") from None
         return vectors.encode(shapes, deltas, weight, self._member.dealers)
 

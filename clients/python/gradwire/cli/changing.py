@@ -112,7 +112,7 @@ def remove(
             output.say(f"deleted {name}")
 
 
-def _matching(client: "gradwire.Client", given: str) -> dict[str, int]:
+def _matching(client: gradwire.Client, given: str) -> dict[str, int]:
     """The version of each session that a name or a pattern stands for. A session's name is no pattern."""
     start = re.split(r"[*?\[]", given)[0]
     listed = {session["name"]: session["version"] for session in client.sessions(search=start or None)}

@@ -9,7 +9,7 @@ from gradwire.errors import AlreadyExists, Forbidden, NotFound
 
 
 @contextmanager
-def opened(url: str | None, name: str) -> Iterator["gradwire.Session"]:
+def opened(url: str | None, name: str) -> Iterator[gradwire.Session]:
     with gradwire.Client(url) as client:
         try:
             yield client.session(name)
@@ -23,7 +23,7 @@ def missing(name: str) -> NotFound:
     return NotFound(f"there is no session {name!r}; make it with `gradwire create`")
 
 
-def _lacks(client: "gradwire.Client", name: str) -> bool:
+def _lacks(client: gradwire.Client, name: str) -> bool:
     with suppress(Forbidden):  # A token cannot list sessions, and lasts only as long as its own.
         return all(session["name"] != name for session in client.sessions(search=name))
     return False
@@ -47,7 +47,7 @@ def taken(name: str, version: int) -> AlreadyExists:
     )
 
 
-def report(session: "gradwire.Session", as_json: bool) -> None:
+def report(session: gradwire.Session, as_json: bool) -> None:
     status = session.status()
     if as_json:
         output.as_json(status)

@@ -17,7 +17,7 @@ class Spirals:
     labels: Tensor
 
     @classmethod
-    def draw(cls, count: int, rng: np.random.Generator, shares: Tensor | None = None) -> "Spirals":
+    def draw(cls, count: int, rng: np.random.Generator, shares: Tensor | None = None) -> Spirals:
         """`shares` are the classes' probabilities."""
         labels = rng.choice(_CLASSES, count, p=shares)
         radius = rng.uniform(0.1, 1, count)

@@ -60,7 +60,7 @@ def rewind(
         session.keep(undo, ttl_s=_UNDO_S)
         try:
             made = session.rewind(version)
-        except (Gone, Invalid, Conflict):
+        except Gone, Invalid, Conflict:
             session.forget(undo)
             raise
     output.say(f"{name}: version {made:,} is a copy of {version}; for a day, a rewind to {undo} undoes this")

@@ -24,7 +24,7 @@ class Extras:
     wide_state: list[dict[str, Any]]  # The state of those too, which plain torch rounds as it loads it.
 
     @classmethod
-    def find(cls, groups: Sequence[Mapping[str, Any]], state: Mapping[Any, Any]) -> "Extras | None":
+    def find(cls, groups: Sequence[Mapping[str, Any]], state: Mapping[Any, Any]) -> Extras | None:
         """The extras in these groups, unless a local optimizer has since moved on from them."""
         if not groups or KEY not in groups[0]:
             return None

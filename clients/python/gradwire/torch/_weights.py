@@ -94,7 +94,7 @@ class Weights:
     def __init__(
         self,
         groups: Sequence[Group],
-        earlier: "Weights | None" = None,
+        earlier: Weights | None = None,
         model: torch.nn.Module | None = None,
         spelled: Callable[[str], str] = str,
     ) -> None:

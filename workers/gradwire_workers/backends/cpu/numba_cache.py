@@ -36,5 +36,5 @@ def compiled(function: Callable[..., Any], *types: Any, source: str = "") -> Cal
     named.__qualname__ = f"{function.__name__}_{hashlib.sha256(identity.encode()).hexdigest()[:32]}"
     try:
         return _entry_point(named, types, cached=True)
-    except (OSError, EOFError, pickle.UnpicklingError):  # The disk is full, or a crash cut a file short.
+    except OSError, EOFError, pickle.UnpicklingError:  # The disk is full, or a crash cut a file short.
         return _entry_point(named, types, cached=False)

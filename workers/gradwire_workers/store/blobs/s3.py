@@ -96,16 +96,16 @@ class S3(BlobStore):
         with self._translated():
             try:
                 return memoryview(await (await self._bucket.get_async(path)).bytes_async())
-            except (FileNotFoundError, self._errors.NotFoundError):
+            except FileNotFoundError, self._errors.NotFoundError:
                 return None
 
     @contextmanager
     def _translated(self) -> Iterator[None]:
         try:
             yield
-        except (self._errors.PermissionDeniedError, self._errors.UnauthenticatedError):
+        except self._errors.PermissionDeniedError, self._errors.UnauthenticatedError:
             raise Error(f"{self.address} refuses this server's AWS credentials") from None
-        except (FileNotFoundError, self._errors.NotFoundError):
+        except FileNotFoundError, self._errors.NotFoundError:
             raise Error(f"the bucket of {self.address} does not exist") from None
         except (self._errors.BaseError, OSError) as error:
             raise Unavailable(f"{self.address} is not available: {_first_line(error)}") from None

@@ -15,7 +15,7 @@ def _base64_of(size: int) -> PlainValidator:
     def read(given: Any) -> bytes:
         try:
             raw = b64decode(given, validate=True)
-        except (TypeError, ValueError):
+        except TypeError, ValueError:
             raise ValueError(f"it is not base64; it must be that of {size} bytes") from None
         if len(raw) != size:
             raise ValueError(f"it has {len(raw)} bytes, and must have {size}")
