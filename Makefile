@@ -1,5 +1,7 @@
 PYTHON ?= python$(shell cat .python-version)
 export PATH := $(PATH):$(CURDIR)/.redis/bin
+# Seconds. The client of Hugging Face's hub fails to connect under a timeout of more than 24 days.
+export HF_HUB_ETAG_TIMEOUT = 300
 
 # Flower pins an older FastAPI, so it has an environment of its own, which also tests the server on that version.
 BESIDE_FLOWER = tests/sdk/flower tests/service/api/test_sessions.py tests/service/api/test_errors.py
