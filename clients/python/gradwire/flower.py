@@ -1,6 +1,7 @@
 """A Flower strategy whose model and optimizer state live in a gradwire session."""
 
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from logging import INFO, WARNING
 from typing import Any
 
@@ -21,6 +22,15 @@ Evaluate = Callable[[int, ArrayRecord], MetricRecord | None]
 
 def _tensors(record: ArrayRecord) -> dict[str, Tensor]:
     return {name: array.numpy() for name, array in record.items()}
+
+
+def _renumbered(result: Result, rounds_before: int) -> Result:
+    fields = ("train_metrics_clientapp", "evaluate_metrics_clientapp", "evaluate_metrics_serverapp")
+    metrics = {
+        field: {number + rounds_before: record for number, record in getattr(result, field).items()}
+        for field in fields
+    }
+    return replace(result, **metrics)
 
 
 class Strategy(FedAvg):  # type: ignore[misc]
@@ -64,17 +74,16 @@ class Strategy(FedAvg):  # type: ignore[misc]
         train_config: ConfigRecord | None = None,
         evaluate_config: ConfigRecord | None = None,
         evaluate_fn: Evaluate | None = None,
+        should_stop: Callable[[int, Result], bool] | None = None,
     ) -> Result:
         """Runs those of `num_rounds` that the session has not had yet, under their own numbers."""
         arrays = self._open(initial_arrays)
         done = self._rounds_before
         evaluate = evaluate_fn and (lambda number, arrays: evaluate_fn(number + done, arrays))
+        stop = should_stop and (lambda number, result: should_stop(number + done, _renumbered(result, done)))
         left = max(0, num_rounds - done)
-        result = super().start(grid, arrays, left, timeout, train_config, evaluate_config, evaluate)
-        result.arrays = result.arrays or arrays
-        for field in ("train_metrics_clientapp", "evaluate_metrics_clientapp", "evaluate_metrics_serverapp"):
-            setattr(result, field, {number + done: m for number, m in getattr(result, field).items()})
-        return result
+        result = super().start(grid, arrays, left, timeout, train_config, evaluate_config, evaluate, stop)
+        return _renumbered(result, done)
 
     def _open(self, initial_arrays: ArrayRecord) -> ArrayRecord:
         """Creates or resumes the session, and returns its parameters."""

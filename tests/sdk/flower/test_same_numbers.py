@@ -52,8 +52,14 @@ class Nodes:
     def get_node_ids(self):
         return range(1, NODES + 1)
 
-    def send_and_receive(self, messages, timeout):
-        return [self.reply(m, m.metadata.dst_node_id) for m in messages]
+    def push_messages(self, messages):
+        self.sent = {str(index): message for index, message in enumerate(messages)}
+        for message_id, message in self.sent.items():
+            vars(message.metadata)["_message_id"] = message_id  # A real grid gives each its id.
+        return list(self.sent)
+
+    def pull_messages(self, message_ids):
+        return [self.reply(self.sent[each], self.sent[each].metadata.dst_node_id) for each in message_ids]
 
     def reply(self, message, node):
         trained = self.train(
@@ -143,6 +149,18 @@ def test_a_new_strategy_resumes_even_from_the_middle_of_a_round(client, name):
         np.testing.assert_allclose(resumed[ROUNDS][key], unbroken[ROUNDS][key], rtol=0, atol=1e-12)
     finished = run(ours(client, name, **preset("fedadam")))[1]
     np.testing.assert_equal(tensors(finished.arrays), resumed[ROUNDS])
+
+
+def test_a_resumed_run_stops_early_by_its_own_round_numbers(client, name):
+    def should_stop(number, result):
+        asked.append((number, list(result.train_metrics_clientapp)))
+        return number == 4
+
+    asked = []
+    run(ours(client, name), rounds=2)
+    ours(client, name).start(Nodes(), initial(), ROUNDS, should_stop=should_stop)
+    assert asked == [(3, [3]), (4, [3, 4])]
+    assert client.session(name).status()["step"] == 4
 
 
 def test_a_node_that_sends_nan_is_left_out(client, name):
