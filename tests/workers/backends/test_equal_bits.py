@@ -42,7 +42,9 @@ def test_every_kernel(compiled, variant, seed, shape, lr):
     "variant", [v for v in VARIANTS if not v.rule.exact], ids=lambda variant: variant.label
 )
 def test_the_rules_that_are_not_exact_are_close(compiled, variant):
-    start, noise, *gradients = np.random.default_rng(0).normal(size=(5, 12, 20)).astype(variant.dtype)
+    # Far from square, some of SOAP's first eigenvectors would be arbitrary, and each library has its own.
+    shape = (4, 4) if variant.rule.name == "soap" else (12, 20)
+    start, noise, *gradients = np.random.default_rng(0).normal(size=(5, *shape)).astype(variant.dtype)
     expected, actual = (Tensor(backend, variant.rule, start) for backend in (NUMPY, compiled))
     for gradient in gradients:
         assert all(tensor.step(gradient, lr=0.1, **variant.options(noise)) for tensor in (expected, actual))

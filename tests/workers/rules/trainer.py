@@ -28,8 +28,9 @@ class Tensor:
     def update(self, gradient, *, lr=None, step=None, limit=math.inf, noise=None, **options):
         rule, backend, dtype = self.rule, self.backend, self.parameter.dtype
         slots = rule.slots(self.parameter.shape)
-        for name in slots.keys() - self.slots.keys():
-            self.slots[name] = backend.new_state(slots[name], self.parameter)
+        for name, slot in slots.items():
+            if name not in self.slots:
+                self.slots[name] = backend.new_state(slot, self.parameter)
         step = step or self.progress.steps + 1
         scalars, self.progress = rule.plan(self.progress, step, rule.lr if lr is None else lr)
         return Update(

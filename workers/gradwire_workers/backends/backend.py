@@ -139,7 +139,7 @@ class Backend(ABC):
         with self.device(), np.errstate(all="ignore"):
             rows = [None if update.rows is None else self.xp.asarray(update.rows) for update in updates]
             dense = list(map(_gather, updates, rows, strict=True))
-            finite = lockstep.run(self, dense)
+            finite = lockstep.Lockstep(self, dense).run()
             averages = {}
             for i, (update, part, indices) in enumerate(zip(updates, dense, rows, strict=True)):
                 if indices is not None:
@@ -154,8 +154,6 @@ class Backend(ABC):
 
     def totals(self, jobs: Sequence[Job]) -> list[list[float]]:
         """The sum of each term of each job, in float64."""
-        if not jobs:
-            return []
         # `cumsum` adds in turn, unlike `sum`.
         return [(0.0 + sums.cumsum(axis=0)[-1]).tolist() for sums in self._block_totals(jobs)]
 

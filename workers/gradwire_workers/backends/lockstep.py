@@ -26,79 +26,96 @@ class Device(Protocol):
     def axis_sums(self, wanted: Sequence[tuple[Array, int]]) -> list[Array]: ...
 
 
-def run(device: Device, updates: Sequence[Update]) -> list[bool]:
-    """Applies the updates, and says for each whether its result is finite."""
-    finite = [True] * len(updates)
-    work = [work_of(update, device.xp) for update in updates]
-    answers: Answers = {i: None for i, update in enumerate(updates) if update.gradient.size}
-    waiting: dict[int, Across] = {}
-    while answers:
-        tasks: defaultdict[type, dict[int, Any]] = defaultdict(dict)
-        for i, answer in answers.items():
-            try:
-                task = work[i].send(answer)
-            except StopIteration:
-                continue
-            tasks[type(task)][i] = task
-        waiting |= tasks[Across]
-        answers = _norms(device, tasks[Norms]) | _totals(device, tasks[Total])
+class Lockstep:
+    """Each kind of task has a method, which answers the updates that are still finite after it."""
+
+    def __init__(self, device: Device, updates: Sequence[Update]) -> None:
+        self._device = device
+        self._updates = updates
+        self._finite = [True] * len(updates)
+        self._waiting: dict[int, Across] = {}
+
+    def run(self) -> list[bool]:
+        """Applies the updates, and says for each whether its result is finite."""
+        methods: dict[type, Callable[[dict[int, Any]], Answers]] = {
+            Launch: self._launch,
+            Total: self._totals,
+            Norms: self._norms,
+            AxisSums: self._axis_sums,
+            Stacked: self._stacked,
+            Across: self._wait,
+        }
+        work = [work_of(update, self._device.xp) for update in self._updates]
+        answers: Answers = {i: None for i, update in enumerate(self._updates) if update.gradient.size}
+        while answers:
+            tasks: defaultdict[type, dict[int, Any]] = defaultdict(dict)
+            for i, answer in answers.items():
+                try:
+                    task = work[i].send(answer)
+                except StopIteration:
+                    continue
+                tasks[type(task)][i] = task
+            answers = {}
+            for kind, own in tasks.items():
+                answers |= methods[kind](own)
+            if not answers:  # Only now has every tensor arrived that is going to.
+                answers = self._meet()
+        return self._finite
+
+    def _launch(self, tasks: dict[int, Launch]) -> Answers:
+        verdicts = self._device.launch([task.job for task in tasks.values()], len(tasks))
+        for i, is_finite in zip(tasks, verdicts, strict=True):
+            self._finite[i] = is_finite
+        return {i: None for i in tasks if self._finite[i]}
+
+    def _totals(self, tasks: dict[int, Total]) -> Answers:
+        totals = self._device.totals([task.job for task in tasks.values()])
+        return self._if_finite(dict(zip(tasks, totals, strict=True)))
+
+    def _norms(self, stages: dict[int, Norms]) -> Answers:
+        squares = self._device.sum_squares([array for stage in stages.values() for array in stage.arrays])
+        norms = map(math.sqrt, squares)
+        return self._if_finite({i: list(islice(norms, len(stage.arrays))) for i, stage in stages.items()})
+
+    def _if_finite(self, answers: dict[int, list[float]]) -> Answers:
         for i, numbers in answers.items():
-            finite[i] = all(map(math.isfinite, numbers))
-        for i, ok in _launch(device, tasks[Launch]).items():
-            finite[i] = ok
-            answers[i] = None
-        answers |= _axis_sums(device, tasks[AxisSums]) | _stacked(device, updates, tasks[Stacked])
-        answers = {i: answer for i, answer in answers.items() if finite[i]}
-        if not answers:  # Only now has every tensor arrived that is going to.
-            answers = _meet(updates, waiting)
-            waiting = {}
-    return finite
+            self._finite[i] = all(map(math.isfinite, numbers))
+        return {i: numbers for i, numbers in answers.items() if self._finite[i]}
 
+    def _axis_sums(self, stages: dict[int, AxisSums]) -> Answers:
+        wanted = [(stage.array, axis) for stage in stages.values() for axis in stage.axes]
+        sums = iter(self._device.axis_sums(wanted))
+        return {i: list(islice(sums, len(stage.axes))) for i, stage in stages.items()}
 
-def _launch(device: Device, tasks: dict[int, Launch]) -> Answers:
-    return dict(zip(tasks, device.launch([task.job for task in tasks.values()], len(tasks)), strict=True))
+    def _stacked(self, stages: dict[int, Stacked]) -> Answers:
+        # A stack holds one session's arrays, since its height can change the last bits.
+        alike: dict[object, list[int]] = {}
+        for i, stage in stages.items():
+            array = stage.array
+            key = (self._updates[i].step, stage.function, stage.settings, array.shape, array.dtype)
+            alike.setdefault(key, []).append(i)
+        answers: Answers = {}
+        for members in alike.values():
+            first = stages[members[0]]
+            height = max(1, self._device.stack_elements // first.array.size)
+            for together in batched(members, height, strict=False):
+                arrays = [stages[i].array for i in together]
+                stack = self._device.xp.stack(arrays) if len(arrays) > 1 else arrays[0][None]
+                answers |= zip(together, first.function(stack, *first.settings), strict=True)
+        return answers
 
+    def _wait(self, stages: dict[int, Across]) -> Answers:
+        self._waiting |= stages
+        return {}
 
-def _totals(device: Device, tasks: dict[int, Total]) -> Answers:
-    return dict(zip(tasks, device.totals([task.job for task in tasks.values()]), strict=True))
-
-
-def _norms(device: Device, stages: dict[int, Norms]) -> Answers:
-    squares = device.sum_squares([array for stage in stages.values() for array in stage.arrays])
-    norms = map(math.sqrt, squares)
-    return {i: list(islice(norms, len(stage.arrays))) for i, stage in stages.items()}
-
-
-def _axis_sums(device: Device, stages: dict[int, AxisSums]) -> Answers:
-    sums = iter(device.axis_sums([(stage.array, axis) for stage in stages.values() for axis in stage.axes]))
-    return {i: list(islice(sums, len(stage.axes))) for i, stage in stages.items()}
-
-
-def _stacked(device: Device, updates: Sequence[Update], stages: dict[int, Stacked]) -> Answers:
-    # A stack holds one session's arrays, since its height can change the last bits.
-    alike: dict[object, list[int]] = {}
-    for i, stage in stages.items():
-        array = stage.array
-        key = (updates[i].step, stage.function, stage.settings, array.shape, array.dtype)
-        alike.setdefault(key, []).append(i)
-    answers: Answers = {}
-    for members in alike.values():
-        first = stages[members[0]]
-        height = max(1, device.stack_elements // first.array.size)
-        for together in batched(members, height, strict=False):
-            arrays = [stages[i].array for i in together]
-            stack = device.xp.stack(arrays) if len(arrays) > 1 else arrays[0][None]
-            answers |= zip(together, first.function(stack, *first.settings), strict=True)
-    return answers
-
-
-def _meet(updates: Sequence[Update], waiting: dict[int, Across]) -> Answers:
-    """Answers each waiting update from the rows of its own session."""
-    meetings: dict[tuple[object, Callable[[list[Row]], Any]], list[int]] = {}
-    for i, stage in waiting.items():
-        meetings.setdefault((updates[i].step, stage.combine), []).append(i)
-    answers: Answers = {}
-    for (_, combine), members in meetings.items():
-        # Sorted, so that the order of a request's names cannot change a bit.
-        answers |= dict.fromkeys(members, combine(sorted(waiting[i].row for i in members)))
-    return answers
+    def _meet(self) -> Answers:
+        """Answers each waiting update from the rows of its own session."""
+        meetings: dict[tuple[object, Callable[[list[Row]], Any]], list[int]] = {}
+        for i, stage in self._waiting.items():
+            meetings.setdefault((self._updates[i].step, stage.combine), []).append(i)
+        answers: Answers = {}
+        for (_, combine), members in meetings.items():
+            # Sorted, so that the order of a request's names cannot change a bit.
+            answers |= dict.fromkeys(members, combine(sorted(self._waiting[i].row for i in members)))
+        self._waiting = {}
+        return answers

@@ -95,29 +95,30 @@ class Adafactor(Cautious):
         eps1 = float(limits.eps) if self.eps[0] is None else self.eps[0]
         added = eps1 if self.eps_mode == "added" else 0.0
         floor = eps1 if self.eps_mode == "floor" else 0.0
-        floor = max(floor, float(limits.tiny))  # Backends differ on subnormal numbers.
-        (p_norm,) = yield Norms(p)
-        u = xp.empty_like(p)
-        work = xp.empty_like(p)
+        tiny = float(limits.tiny)
+        floor = max(floor, tiny)  # Backends differ on subnormal numbers.
+        if self.weight_decay:  # The parameter's norm is that before `Begin` shrinks it.
+            (p_norm,) = yield Norms(p)
+        u = xp.empty(p.shape, p.dtype)
+        work = xp.empty(p.shape, p.dtype)
         yield Begin(u, work)
         if axes := self._axes(p.shape):
             rows, columns = axes
             r, c = state[:2]
-            row_sums, column_sums = yield AxisSums(work, columns, rows)
-            yield Fused(_average, r, row_sums, count=p.shape[columns], added=added)
-            yield Fused(_average, c, column_sums, count=p.shape[rows], added=added)
-            # Roots come before the product, which could otherwise underflow. They take the place of the sums.
-            left = row_sums
-            right = column_sums
+            # Each sum gives way to a root. Roots come before the product, which could otherwise underflow.
+            left, right = yield AxisSums(work, columns, rows)
+            yield Fused(_average, r, left, count=p.shape[columns], added=added)
+            yield Fused(_average_and_root, c, right, count=p.shape[rows], added=added, tiny=tiny)
             (left[...],) = yield AxisSums(r, rows)
             yield Fused(_relative_root, left, r, count=p.shape[rows], floor=floor)
-            yield Fused(_root, right, c)
             xp.multiply(left, right, out=work)
         else:
-            yield Fused(_average, state[0], work, count=1, added=added)
-            yield Fused(_root, work, state[0])
+            yield Fused(_average_and_root, state[0], work, count=1, added=added, tiny=tiny)
         yield Fused(_divide, u, work, floor=floor)
-        (u_norm,) = yield Norms(u)
+        if self.weight_decay:
+            (u_norm,) = yield Norms(u)
+        else:
+            u_norm, p_norm = yield Norms(u, p)
         p_rms = p_norm / math.sqrt(p.size)
         u_rms = u_norm / math.sqrt(p.size)
         length = h.lr / max(1, u_rms / self.d) if self.d else h.lr
@@ -133,8 +134,9 @@ def _average(h: Any, average: Value, total: Value) -> tuple[Value, ...]:
     return h.keep * average + h.share * (total / h.count + h.added), total
 
 
-def _root(h: Any, _: Value, square: Value) -> tuple[Value, ...]:
-    return np.sqrt(square), square
+def _average_and_root(h: Any, average: Value, total: Value) -> tuple[Value, ...]:
+    average, _ = _average(h, average, total)
+    return average, np.sqrt(np.where(average < h.tiny, 0, average))  # A subnormal average is stored as 0.
 
 
 def _relative_root(h: Any, total: Value, square: Value) -> tuple[Value, ...]:
