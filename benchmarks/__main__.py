@@ -1,4 +1,4 @@
-"""Runs every benchmark, one at a time, and draws the chart. It takes about an hour."""
+"""Runs every benchmark, one at a time, and draws the chart. It takes about 80 minutes."""
 
 import json
 import os
